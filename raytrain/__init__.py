@@ -1,0 +1,33 @@
+"""A declarative distributed trainer: the layout changes the speed, never the result."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from raytrain.api import submit
+    from raytrain.config.loader import load
+    from raytrain.config.problems import ExperimentError
+    from raytrain.config.schema.experiment import Experiment
+    from raytrain.core.errors import InputError, RaytrainError
+    from raytrain.launch.outcomes import RunFailed
+    from raytrain.runs.folder import Result
+
+__all__ = ["Experiment", "ExperimentError", "InputError", "RaytrainError", "Result", "RunFailed", "load", "submit"]
+
+# Each is imported on first use, since every Ray process that touches raytrain runs this file.
+_HOMES = {
+    "Experiment": "config.schema.experiment",
+    "ExperimentError": "config.problems",
+    "InputError": "core.errors",
+    "RaytrainError": "core.errors",
+    "Result": "runs.folder",
+    "RunFailed": "launch.outcomes",
+    "load": "config.loader",
+    "submit": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'raytrain' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"raytrain.{_HOMES[name]}"), name)

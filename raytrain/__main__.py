@@ -1,0 +1,3 @@
+from raytrain.cli.main import main
+
+main()

@@ -1,0 +1,35 @@
+"""`raytrain.submit`, which the command line calls too."""
+
+import sys
+from contextlib import closing
+
+from raytrain.config.schema.experiment import Experiment
+from raytrain.launch.view import View
+from raytrain.runs.folder import Result
+from raytrain.terminal.output import Output
+from raytrain.terminal.progress import TerminalView
+from raytrain.terminal.summary import result_rows
+
+
+def submit(experiment: Experiment, *, fresh: bool = False, debug: bool = False, quiet: bool = False) -> Result:
+    """Train an experiment, or go on with its unfinished run, and return where the run stands.
+
+    `fresh` starts a new run even if one matches. `debug` runs one rank in this process. `quiet` prints nothing.
+    Raises `InputError` if the experiment cannot start, and `RunFailed` if its run fails.
+    """
+    from raytrain.launch import submit as launch  # imports torch
+
+    if not isinstance(experiment, Experiment):
+        raise TypeError("raytrain.submit takes an Experiment. Read a file with raytrain.load(path) first.")
+    if quiet:
+        return launch.submit(experiment, View(), fresh=fresh, in_process=debug)
+
+    output = Output(sys.stdout)
+    with closing(TerminalView(output, live=not debug)) as view:  # a live bar would draw over the debugger's prompt
+        result = launch.submit(experiment, view, fresh=fresh, in_process=debug)
+    if result.sample:
+        output.labelled("Sample", "")
+        output.line(result.sample.strip("\n") + "\n", style="cyan")
+    for label, text in result_rows(result, experiment):
+        output.labelled(label, text)
+    return result

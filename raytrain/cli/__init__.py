@@ -1,0 +1,1 @@
+"""The `raytrain` command: arguments in, tables and progress out."""

@@ -1,0 +1,82 @@
+"""Commands that take experiment files."""
+
+import json
+import shlex
+import sys
+from dataclasses import asdict
+from importlib.resources import files as package_files
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from raytrain.cli.reporting import Files, Json, reporting
+from raytrain.config import yaml12
+from raytrain.config.loader import load, missing_data
+from raytrain.config.reference import json_schema, key_reference
+from raytrain.core.errors import InputError
+from raytrain.terminal.output import Output
+
+
+def submit(
+    arguments: Files,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Start a new run, even if one matches.")] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Run one rank in this process, for breakpoint().")] = False,
+    as_json: Json = False,
+) -> None:
+    """Train an experiment, or go on with its unfinished run.
+
+    Example: raytrain submit experiment.yaml optimizer.lr=3e-4 parallel.pipeline=2
+    """
+    from raytrain import api
+
+    with reporting(as_json) as emit:
+        emit(asdict(api.submit(load(*arguments), fresh=fresh, debug=debug)))
+
+
+def validate(
+    arguments: Files,
+    show: Annotated[bool, typer.Option("--show", help="Print the resolved experiment as YAML.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Check an experiment without running it, and list all that is wrong.
+
+    Example: raytrain validate experiment.yaml scaling.num_workers=8 --show
+    """
+    with reporting(as_json) as emit:
+        experiment = load(*arguments)
+        for problem in missing_data(experiment):
+            Output(sys.stderr).warning(experiment.redact(str(problem)))
+        if show:
+            sys.stdout.write(yaml12.dump(experiment.public()))
+        else:
+            Output(sys.stdout).line(f"{experiment.public()['name']} is valid.")
+        emit(experiment.public())
+
+
+def init(
+    file: Annotated[Path, typer.Argument(help="The file to write.")] = Path("experiment.yaml"), as_json: Json = False
+) -> None:
+    """Write a short experiment file that works as it is.
+
+    Example: raytrain init my-gpt.yaml
+    """
+    with reporting(as_json) as emit:
+        target = file / "experiment.yaml" if file.is_dir() else file
+        if target.exists():
+            raise InputError(f"{target} exists already. Name another file.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes((package_files("raytrain.config") / "starter.yaml").read_bytes())
+        Output(sys.stdout).line(f"Wrote {target}. Train it with: {shlex.join(['raytrain', 'submit', str(target)])}")
+        emit({"path": str(target)})
+
+
+def schema(
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print the key reference instead.")] = False,
+    _as_json: Annotated[bool, typer.Option("--json", hidden=True)] = True,
+) -> None:
+    """Print the JSON Schema of experiment files, for editors.
+
+    Example: raytrain schema > raytrain.schema.json
+    """
+    sys.stdout.write(key_reference() if markdown else json.dumps(json_schema(), indent=2) + "\n")

@@ -1,0 +1,29 @@
+"""The entry point. Commands import torch and Ray only when they need them, so that the others answer at once."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from raytrain.cli import experiments, runs
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (experiments.init, experiments.validate, experiments.submit, runs.ui, experiments.schema):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"raytrain {version('raytrain')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Train what a YAML file describes, on one machine or a Ray cluster. Begin with `raytrain init`."""
+
+
+def main() -> None:
+    app(prog_name="raytrain")

@@ -1,0 +1,70 @@
+"""How every command ends: its JSON document, its errors and its exit status."""
+
+import json
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from raytrain.config.problems import ExperimentError
+from raytrain.core.errors import RaytrainError
+from raytrain.core.secrets import mask_credentials
+from raytrain.terminal.output import Output
+
+Files = Annotated[
+    list[str], typer.Argument(metavar="FILE... [key=value...]", help="Files merge left to right; overrides win.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout, and all else on stderr.")]
+
+
+@contextmanager
+def reporting(as_json: bool = False) -> Iterator[Callable[[Any], None]]:
+    """Turn errors into messages and an exit status. Gives the function that prints the command's JSON document."""
+    stdout, errors = sys.stdout, Output(sys.stderr)
+
+    def emit(document: Any) -> None:
+        if as_json:
+            print(json.dumps(document, indent=2), file=stdout, flush=True)
+
+    try:
+        with redirect_stdout(sys.stderr) if as_json else nullcontext():
+            yield emit
+    except KeyboardInterrupt as interrupt:
+        result = getattr(interrupt, "result", None)
+        errors.line(
+            f"Stopped {result.run}. The same command goes on from its last checkpoint." if result else "Stopped."
+        )
+        emit(asdict(result) if result else {"status": "stopped"})
+        raise typer.Exit(128 + getattr(interrupt, "signal", signal.SIGINT)) from None
+    except (RaytrainError, OSError) as error:
+        message = mask_credentials(str(error))
+        errors.error(message.replace("\n", "\nerror: ") if _is_list(error) else message)
+        result = getattr(error, "result", None)
+        if result:
+            errors.labelled("Folder", result.path)
+        emit({**(asdict(result) if result else {}), "error": message, **_problems(error)})
+        raise typer.Exit(getattr(error, "exit_status", 1)) from None
+
+
+def _is_list(error: Exception) -> bool:
+    return isinstance(error, ExperimentError) and len(error.problems) > 1
+
+
+def _problems(error: Exception) -> dict[str, Any]:
+    if not isinstance(error, ExperimentError):
+        return {}
+    return {
+        "problems": [
+            {
+                "file": problem.origin and problem.origin.file,
+                "line": problem.origin and problem.origin.line,
+                "key": problem.key,
+                "message": mask_credentials(problem.message),
+            }
+            for problem in error.problems
+        ]
+    }

@@ -1,0 +1,1 @@
+"""Experiment files: their schema, how they are read, and what is said when they are wrong."""

@@ -1,0 +1,89 @@
+"""Finding one's way from a key in a file to its place in the schema."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from raytrain.config.schema.base import Section, sections_of, selected_type, type_name
+from raytrain.config.schema.experiment import Experiment
+from raytrain.config.tree import KeyPath
+from raytrain.core.text import listed
+
+
+@dataclass(frozen=True)
+class Key:
+    path: KeyPath
+    section: type[Section]
+
+    @property
+    def field(self) -> FieldInfo | None:
+        return self.section.model_fields.get(str(self.path[-1]))
+
+    def accepts(self) -> str:
+        """The values that this key takes, in words."""
+        return describe(self.section.model_json_schema()["properties"][self.path[-1]])
+
+
+def key_at(path: KeyPath, values: Any) -> Key | None:
+    """The innermost key of a section along `path`, where `values` decide each section's type."""
+    key: Key | None = None
+    section: type[Section] | None = Experiment
+    for depth, part in enumerate(path):
+        if isinstance(values, list) and isinstance(part, int):
+            values = values[part]
+        elif section and isinstance(values, dict):
+            key = Key(path[: depth + 1], section)
+            values = values.get(part)
+            section = _select(sections_of(key.field) if key.field else [], values)
+    return key
+
+
+def _select(sections: list[type[Section]], values: Any) -> type[Section] | None:
+    if len(sections) <= 1:
+        return next(iter(sections), None)
+    selected = selected_type(values, default=type_name(sections[0]))
+    return next((section for section in sections if type_name(section) == selected), None)
+
+
+def all_keys(section: type[Section] = Experiment, path: KeyPath = ()) -> Iterator[Key]:
+    """Every key of every type of section."""
+    for name, field in section.model_fields.items():
+        yield Key((*path, name), section)
+        for inner in sections_of(field):
+            yield from all_keys(inner, (*path, name))
+
+
+def describe(schema: dict[str, Any]) -> str:
+    """Put a JSON Schema into words."""
+    return listed(dict.fromkeys(_alternatives(schema)))
+
+
+def _alternatives(schema: dict[str, Any]) -> list[str]:
+    if options := schema.get("anyOf") or schema.get("oneOf"):
+        return [words for option in options for words in _alternatives(option)]
+    if "const" in schema or "enum" in schema:
+        return [f"`{str(value).lower()}`" for value in schema.get("enum") or [schema["const"]]]
+    match schema.get("type"):
+        case "integer":
+            return [f"a whole number{_bounds(schema)}"]
+        case "number":
+            return [f"a number{_bounds(schema)}"]
+        case "boolean":
+            return ["`true`", "`false`"]
+        case "null":
+            return ["`null`"]
+        case "string":
+            return [schema["title"] if "pattern" in schema else "text"]
+        case "array":
+            length = f" of {schema['maxItems']}" if "maxItems" in schema else ""
+            return [f"a list{length} (each {describe(schema['items'])})"]
+    values = schema.get("additionalProperties")
+    return [f"a mapping (each value {describe(values)})" if isinstance(values, dict) and values else "a mapping"]
+
+
+def _bounds(schema: dict[str, Any]) -> str:
+    words = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "to", "exclusiveMaximum": "to below"}
+    # The larger limits only keep absurd input from costing time or memory.
+    return "".join(f" {word} {schema[name]:g}" for name, word in words.items() if schema.get(name, 1e9) < 1e5)

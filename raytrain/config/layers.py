@@ -1,0 +1,118 @@
+"""Files, the files that they extend, and overrides, merged into one tree."""
+
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import Path
+from typing import NoReturn
+
+from raytrain.config import yaml12
+from raytrain.config.problems import ExperimentError, Problem
+from raytrain.config.tree import KeyPath, Node, Origin, undotted
+from raytrain.core.errors import InputError
+from raytrain.core.text import did_you_mean, read_chunks
+
+MAX_FILES = 64
+
+
+class Layers:
+    """Reads layers in order. Problems that leave the rest readable are collected; the others are raised."""
+
+    def __init__(self, problems: list[Problem]) -> None:
+        self._problems = problems
+        self._files_read = 0
+
+    def combine(self, files: Sequence[Path], overrides: Sequence[str]) -> Node:
+        layers = [layer for file in files for layer in self._with_bases(file, (), named_at=None)]
+        return reduce(merge, [*layers, self._overrides(overrides)])
+
+    def _with_bases(self, file: Path, extenders: tuple[Path, ...], named_at: Origin | None) -> list[Node]:
+        if any(file.resolve() == extender.resolve() for extender in extenders):
+            cycle = " -> ".join(map(str, [*extenders, file]))
+            self._refuse(named_at, "extends", f"these files extend each other: {cycle}. Remove one of the links.")
+        tree = self._read(file, named_at)
+        extends = tree.find(("extends",))
+        if extends is None:
+            return [tree]
+        layers = []
+        for base in extends.value if isinstance(extends.value, list) else [extends]:
+            if not isinstance(base.value, str) or "\0" in base.value:
+                self._refuse(base.origin, "extends", "expected a file name, or a list of them.")
+            layers += self._with_bases(file.parent / expand_home(base.value), (*extenders, file), base.origin)
+        return [*layers, tree.edited(("extends",), None)]
+
+    def _read(self, file: Path, named_at: Origin | None) -> Node:
+        origin = Origin(str(file), 1, file.absolute().parent)
+        self._files_read += 1
+        if self._files_read > MAX_FILES:
+            self._refuse(named_at, "", f"more than {MAX_FILES} files are merged. Combine some.")
+        if not is_file(file):
+            neighbours = [path.name for path in origin.folder.glob("*.y*ml")] if len(str(file)) < 256 else []
+            mend = did_you_mean(file.name, neighbours) or " Check the path, or write one with `raytrain init`."
+            self._refuse(named_at, "extends" if named_at else "", f"there is no file {file}.{mend}")
+        if file.stat().st_size > yaml12.MAX_BYTES:
+            self._refuse(origin, "", f"larger than {yaml12.MAX_BYTES // 1024} KiB. Is this the experiment file?")
+        try:
+            text = "".join(read_chunks(file))
+        except InputError as error:
+            self._refuse(None, "", str(error))
+        tree = yaml12.parse(text, origin, self._problems)
+        if tree.value is not None and not isinstance(tree.value, dict):
+            self._refuse(origin, "", "expected `key: value` lines. `raytrain init` writes an example.")
+        return Node(tree.value or {}, origin)
+
+    def _overrides(self, overrides: Sequence[str]) -> Node:
+        """All overrides form one layer, so that their order around a change of `type` does not matter."""
+        origin = Origin("command line", None, Path.cwd())
+        layer = Node({}, origin)
+        seen = set()
+        for override in overrides:
+            key, _, text = override.partition("=")
+            path = undotted(key.strip())
+            if "" in path or len(path) > yaml12.MAX_DEPTH or len(text) > yaml12.MAX_BYTES:
+                self._problems.append(Problem(origin, key, "write an override as section.key=value."))
+                continue
+            if path in seen:
+                self._problems.append(Problem(origin, key, "this key is repeated. Keep one."))
+            seen.add(path)
+            # Only brackets and quotes are YAML here, so that `*.txt`, `a: b` and `#1` stay text.
+            is_yaml = text.startswith(("[", "{", "'", '"'))
+            node = yaml12.parse(text, origin, self._problems) if is_yaml else yaml12.scalar(text, origin)
+            for part in reversed(path):
+                node = Node({part: node}, origin)
+            layer = merge(layer, node)
+        return layer
+
+    def _refuse(self, origin: Origin | None, key: str, message: str) -> NoReturn:
+        raise ExperimentError([*self._problems, Problem(origin, key, message)])
+
+
+def merge(base: Node, later: Node, path: KeyPath = ()) -> Node:
+    """Merge mappings key by key, and a mapping of indices into a list. Anything else is replaced."""
+    children = dict(base.children())
+    edits_list = isinstance(base.value, list) and later.value and set(later.children()) <= set(children)
+    if not isinstance(later.value, dict) or not (isinstance(base.value, dict) or edits_list):
+        return later
+    if len(path) == 1 and _changes_type(base, later):
+        return later
+    for key, child in later.value.items():
+        children[key] = merge(children[key], child, (*path, key)) if key in children else child
+    return base.with_children(children)
+
+
+def _changes_type(base: Node, later: Node) -> bool:
+    before, after = base.find(("type",)), later.find(("type",))
+    return before is not None and after is not None and before.plain() != after.plain()
+
+
+def expand_home(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:  # "~name" where there is no such user
+        return Path(path)
+
+
+def is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # too long to be a name
+        return False

@@ -1,0 +1,120 @@
+"""The whole experiment."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, PrivateAttr
+
+from raytrain.config.schema.base import RelativeToFile, Section, Text, UserCode
+from raytrain.config.schema.learning import (
+    AdamW,
+    Constant,
+    CrossEntropy,
+    Data,
+    Loss,
+    LrScheduler,
+    Model,
+    Optimizer,
+    Train,
+)
+from raytrain.config.schema.running import Checkpoint, Eval, Logging, Parallel, Performance, Sample, Scaling, Tracking
+from raytrain.config.tree import KeyPath, Node
+from raytrain.core.secrets import mask_credentials, redact
+
+LEARNING_KEYS = ("seed", "model", "data", "loss", "optimizer", "lr_scheduler", "train")
+Name = Annotated[
+    str,
+    Field(
+        pattern=r"^[^./\\\x00-\x1f][^/\\\x00-\x1f]{0,99}$",
+        title="a folder name of up to 100 characters, with no slash or leading dot",
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Source:
+    """What an experiment was loaded from."""
+
+    tree: Node | None = None
+    environment: dict[str, str] = field(default_factory=dict, repr=False)
+    """The variables that it interpolated. Their values may be secrets."""
+
+
+class Experiment(Section):
+    """What is learned, and how it is run."""
+
+    name: Name = "experiment"
+    """Names the run's folder and the MLflow experiment. Default: the first file's stem."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the initial weights, the order of the data and dropout."""
+    model: Model
+    """The model."""
+    data: Data
+    """The training and validation samples."""
+    loss: Loss = Field(default_factory=CrossEntropy)
+    """What is minimised."""
+    optimizer: Optimizer = Field(default_factory=AdamW)
+    """How gradients change the weights."""
+    lr_scheduler: LrScheduler = Field(default_factory=Constant)
+    """How the learning rate changes over the run."""
+    train: Train
+    """The length of the run and the size of a step."""
+
+    parallel: Parallel = Field(default_factory=Parallel)
+    """How the model and the batch are spread over the workers. `parallel: auto` leaves every key to raytrain."""
+    performance: Performance = Field(default_factory=Performance)
+    """Precision and compilation."""
+    scaling: Scaling = Field(default_factory=Scaling)
+    """The workers."""
+    eval: Eval = Field(default_factory=Eval)
+    """When the validation loss is measured."""
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    """When the training state is saved."""
+    logging: Logging = Field(default_factory=Logging)
+    """When metrics are recorded."""
+    sample: Sample | None = None
+    """Print text written by the trained model. For a built-in model on `text` data."""
+    callbacks: list[UserCode] = Field(default_factory=list)
+    """Your own hooks into the training loop."""
+    tracking: Tracking = Field(default_factory=Tracking)
+    """Where the metrics are mirrored."""
+    storage: Annotated[Text, RelativeToFile] = Field(default_factory=lambda: str(Path("runs").absolute()))
+    """The folder or URI that holds the runs. Default: `runs` in the current folder."""
+    working_dir: Annotated[Text, RelativeToFile] = Field(default_factory=lambda: str(Path.cwd()))
+    """Where your own code runs, and finds its modules and the paths under `args`. Default: the first file's folder."""
+
+    _source: Source = PrivateAttr(default_factory=Source)
+
+    @property
+    def source(self) -> Source:
+        return self._source
+
+    def public(self) -> dict[str, Any]:
+        """The resolved experiment as it may be stored and shown: `${env:...}` unexpanded, credentials masked."""
+        return self._public(self.model_dump(), ())
+
+    def redact(self, text: str) -> str:
+        """Take this experiment's secrets out of text that came from elsewhere, such as a traceback."""
+        return redact(text, self._source.environment)
+
+    def template(self, path: KeyPath, value: Any) -> str | None:
+        """How a key was written, if its value came from the environment."""
+        node = self._source.tree.find(path) if self._source.tree else None
+        return node.template if node and value in (node.value, node.text) else None
+
+    def references(self) -> dict[str, str]:
+        """The user's code that this experiment names, by key."""
+        sections = {**dict(self), **{f"callbacks.{index}": item for index, item in enumerate(self.callbacks)}}
+        named = {f"{key}.type": section.type for key, section in sections.items() if isinstance(section, UserCode)}
+        return named | ({"data.collate": self.data.collate} if self.data.collate else {})
+
+    def _public(self, value: Any, path: KeyPath) -> Any:
+        if isinstance(value, dict):
+            return {key: self._public(item, (*path, key)) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._public(item, (*path, index)) for index, item in enumerate(value)]
+        if template := self.template(path, value):
+            return mask_credentials(template)
+        return mask_credentials(value).replace("${", "\\${") if isinstance(value, str) else value

@@ -1,0 +1,87 @@
+"""The sections that say how an experiment is run. They may change when a run resumes."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from raytrain.config.schema.base import Auto, Count, Duration, NonNegative, RelativeToFile, Section, Text
+
+Degree = Annotated[int, Field(ge=1, le=2**20)]
+Schedule = Literal["gpipe", "1f1b"]
+Precision = Literal["fp32", "bf16"]
+
+
+class Parallel(Section):
+    data: Degree | Auto = "auto"
+    """Copies of the model, each with a slice of the batch. `auto`: as many as the workers allow."""
+    pipeline: Degree | Auto = 1
+    """Workers that each hold some of the model's layers. `auto`: those that `data` leaves."""
+    schedule: Schedule | Auto = "1f1b"
+    """The order in which a pipeline runs its microbatches. `auto`: `1f1b`."""
+    micro_batch_size: Degree | Auto = "auto"
+    """Samples in one forward pass. `auto`: the most that fit a token budget and keep a pipeline busy."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_auto(cls, value: Any) -> Any:
+        return dict.fromkeys(["data", "pipeline", "schedule"], "auto") if value == "auto" else value
+
+
+class Performance(Section):
+    precision: Precision | Auto = "auto"
+    """The type of the arithmetic. Weights stay in fp32. `auto`: bf16 where the hardware has it."""
+    compile: bool | Auto = "auto"
+    """Use `torch.compile`. `auto`: if there is a compiler and the run is long enough to repay it."""
+    tf32: bool = True
+    """Let GPUs round the inputs of fp32 matrix products to TensorFloat-32."""
+
+
+class Scaling(Section):
+    num_workers: Degree | Auto = "auto"
+    """Worker processes. `auto`: one for each GPU, or without GPUs as few as `parallel` needs."""
+    use_gpu: bool | Auto = "auto"
+    """Give each worker a GPU. `auto`: if the cluster has any."""
+    resources_per_worker: dict[str, NonNegative] = Field(default_factory=dict)
+    """Ray resources that each worker reserves, such as `{CPU: 4}`. Default: an equal share of a local machine."""
+    max_failures: Annotated[int, Field(ge=0)] = 3
+    """How often the workers restart from the last checkpoint after one of them died."""
+
+
+class Eval(Section):
+    every: Count | None = None
+    """Steps between evaluations. There is always one after the last step."""
+    max_samples: Count | None = None
+    """Use only the first so many validation samples. Default: all."""
+
+
+class Checkpoint(Section):
+    every: Count | Duration = "10m"
+    """Steps or time between checkpoints. There is always one after the last step."""
+    keep: Count = 3
+    """How many of the newest to keep. The one with the best `val/loss` is kept as well."""
+
+
+class Logging(Section):
+    every: Count = 10
+    """Steps between lines of metrics. The first and last step, evaluations and checkpoints have one too."""
+
+
+class Sample(Section):
+    prompt: Text = "\n"
+    """The text to continue."""
+    tokens: Annotated[int, Field(ge=1, le=100_000)] = 300
+    """How many tokens to write."""
+    temperature: NonNegative = 0.8
+    """Divides the logits. 0 takes the likeliest token."""
+
+
+class Mlflow(Section):
+    tracking_uri: Annotated[Text | None, RelativeToFile] = None
+    """The server or database. Default: `MLFLOW_TRACKING_URI`, else `mlflow.db` in `storage`."""
+    experiment_name: Text | None = None
+    """The MLflow experiment. Default: `name`."""
+
+
+class Tracking(Section):
+    mlflow: Mlflow | Literal[False] = Field(default_factory=Mlflow)
+    """MLflow's settings, or `false` to go without it."""

@@ -1,0 +1,57 @@
+"""What other trainers call raytrain's keys."""
+
+_RENAMED = {
+    "model.layers": "n_layer n_layers num_layers num_hidden_layers",
+    "model.heads": "n_head n_heads num_heads num_attention_heads",
+    "model.kv_heads": "n_kv_heads num_key_value_heads",
+    "model.hidden": "n_embd d_model dim hidden_size width",
+    "model.ffn_hidden": "intermediate_size ffn_hidden_size d_ff",
+    "model.max_seq_len": "n_positions max_position_embeddings",
+    "model.tie_embeddings": "tie_word_embeddings tie_weights",
+    "data": "dataset datasets",
+    "data.path": "dataset_path train_file data_files",
+    "data.seq_len": "block_size sequence_len sequence_length seq_length max_length max_seq_length context_length",
+    "data.val_fraction": "val_set_size validation_split",
+    "data.workers": "dataloader_num_workers",
+    "data.collate": "collate_fn data_collator",
+    "optimizer": "optim",
+    "optimizer.lr": "learning_rate max_lr peak_lr",
+    "optimizer.betas": "adam_beta1 adam_beta2 beta1 beta2",
+    "optimizer.eps": "adam_epsilon epsilon",
+    "lr_scheduler": "scheduler lr_schedule",
+    "lr_scheduler.type": "lr_scheduler_type",
+    "lr_scheduler.warmup": "warmup_steps warmup_ratio warmup_iters",
+    "train": "trainer training",
+    "train.max_steps": "steps max_iters num_steps train_steps total_steps",
+    "train.epochs": "num_epochs num_train_epochs max_epochs",
+    "train.global_batch_size": "batch_size train_batch_size effective_batch_size",
+    "train.max_grad_norm": "grad_clip gradient_clipping gradient_clip_val clip_grad max_norm",
+    "parallel": "parallelism",
+    "parallel.data": "dp dp_size data_parallel_size data_parallel_replicate_degree",
+    "parallel.shard": "fsdp deepspeed zero_stage data_parallel_shard_degree",
+    "parallel.tensor": "tp tp_size tensor_parallel_size tensor_parallel_degree tensor_model_parallel_size",
+    "parallel.sequence": "sequence_parallel",
+    "parallel.pipeline": "pp pp_size pipeline_parallel_size pipeline_parallel_degree pipeline_model_parallel_size",
+    "parallel.schedule": "pipeline_parallel_schedule",
+    "parallel.micro_batch_size": "per_device_train_batch_size train_micro_batch_size_per_gpu local_batch_size",
+    "performance.precision": "bf16 fp16 dtype mixed_precision",
+    "performance.compile": "torch_compile",
+    "performance.activation_checkpointing": "gradient_checkpointing",
+    "scaling.num_workers": "world_size num_gpus devices nproc_per_node num_processes",
+    "eval.every": "eval_steps eval_interval",
+    "checkpoint.every": "save_steps save_interval",
+    "checkpoint.keep": "save_total_limit keep_latest_k num_to_keep",
+    "logging.every": "logging_steps log_interval log_freq",
+    "storage": "output_dir out_dir storage_path dump_folder",
+    "name": "run_name",
+}
+OUR_KEY = {theirs: ours for ours, spellings in _RENAMED.items() for theirs in spellings.split()}
+
+_ACCUMULATION = (
+    "Set `train.global_batch_size` to the samples in one optimizer step, and `parallel.micro_batch_size` if memory is "
+    "short: the number of forward passes follows from them."
+)
+ADVICE = dict.fromkeys(
+    ["gradient_accumulation_steps", "accumulate_grad_batches", "grad_accum", "num_microbatches"], _ACCUMULATION
+)
+"""For settings that have no key, because raytrain derives them."""

@@ -1,0 +1,85 @@
+"""YAML values that remember where they were written."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+KeyPath = tuple[str | int, ...]
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def undotted(key: str) -> KeyPath:
+    return tuple(int(part) if part.isdecimal() and len(part) < 10 else part for part in key.split("."))
+
+
+def flatten(value: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:
+    """The values within nested mappings, by their path."""
+    if not isinstance(value, dict) or not value:
+        return {path: value}
+    return {leaf: item for key, child in value.items() for leaf, item in flatten(child, (*path, key)).items()}
+
+
+@dataclass(frozen=True)
+class Origin:
+    file: str
+    line: int | None
+    folder: Path
+    """What relative paths written here are relative to."""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+
+@dataclass(frozen=True)
+class Node:
+    value: Any
+    """A scalar, a list of nodes, or a dict of nodes."""
+    origin: Origin
+    text: str | None = None
+    """The spelling of an unquoted number or boolean, for keys that want text."""
+    template: str | None = None
+    """The spelling of a value that depends on the environment."""
+
+    def children(self) -> dict[Any, "Node"]:
+        if isinstance(self.value, list):
+            return dict(enumerate(self.value))
+        return self.value if isinstance(self.value, dict) else {}
+
+    def with_children(self, children: dict[Any, "Node"]) -> "Node":
+        return replace(self, value=list(children.values()) if isinstance(self.value, list) else children)
+
+    def find(self, path: KeyPath) -> "Node | None":
+        if not path:
+            return self
+        child = self.children().get(path[0])
+        return child.find(path[1:]) if child else None
+
+    def closest(self, path: KeyPath) -> "Node":
+        """The node at `path`, or else its deepest ancestor that was written."""
+        return self.find(path) or self.closest(path[:-1])
+
+    def edited(self, path: KeyPath, new: "Node | None") -> "Node":
+        """A copy with the node at `path` replaced, or removed."""
+        children = dict(self.children())
+        if len(path) > 1:
+            children[path[0]] = children[path[0]].edited(path[1:], new)
+        elif new is None:
+            del children[path[0]]
+        else:
+            children[path[0]] = new
+        return self.with_children(children)
+
+    def leaves(self, path: KeyPath = ()) -> Iterator[tuple[KeyPath, "Node"]]:
+        if not isinstance(self.value, dict | list):
+            yield path, self
+        for key, child in self.children().items():
+            yield from child.leaves((*path, key))
+
+    def plain(self) -> Any:
+        if isinstance(self.value, dict):
+            return {key: child.plain() for key, child in self.value.items()}
+        return [child.plain() for child in self.value] if isinstance(self.value, list) else self.value

@@ -1,0 +1,195 @@
+"""Checking a tree against the schema, and saying in the user's terms what does not fit."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from raytrain.config.keys import Key, all_keys, key_at
+from raytrain.config.problems import Problem
+from raytrain.config.schema.base import USER_CODE, UserCode, sections_of, type_name
+from raytrain.config.schema.experiment import Experiment
+from raytrain.config.spellings import ADVICE, OUR_KEY
+from raytrain.config.tree import KeyPath, Node, dotted
+from raytrain.core.text import did_you_mean, listed, nearest
+
+
+@dataclass
+class Validation:
+    sections: dict[str, Any]
+    """The top-level values that are valid, or become so when their faulty keys are left out."""
+    experiment: Experiment | None = None
+    problems: list[Problem] = field(default_factory=list)
+    doubtful: set[str] = field(default_factory=set)
+    """Keys whose value in `sections` may not be what the user meant."""
+
+
+def validate(tree: Node, already_reported: set[KeyPath]) -> Validation:
+    try:
+        experiment = Experiment.model_validate(tree.plain())
+        return Validation(dict(experiment), experiment)
+    except ValidationError as error:
+        errors = error.errors(include_url=False)
+
+    if (respelled := _as_spelled(tree, errors)) is not tree:
+        return validate(respelled, already_reported)
+
+    values, result, faulty = tree.plain(), Validation({}), {}
+    for detail in errors:
+        if key := key_at(_written_path(detail, values), values):
+            faulty[key.path] = key, detail
+    # A union reports a failure for each member. Only the innermost says what was meant.
+    for outer in {path[:depth] for path in faulty for depth in range(len(path))}:
+        faulty.pop(outer, None)
+
+    for path, (key, detail) in faulty.items():
+        meant = _meant_key(key) if key.field is None else None
+        result.doubtful |= {dotted(path), meant or ""}
+        if path not in already_reported:
+            result.problems.append(_explain(key, detail, tree, meant))
+    result.problems = [p for p in result.problems if not _misses_a_misspelt_key(p, faulty)]
+    for path in faulty:
+        tree = tree.edited(path, None) if tree.find(path) else tree
+    result.sections = _valid_sections(tree.plain())
+    return result
+
+
+def _as_spelled(tree: Node, errors: list[ErrorDetails]) -> Node:
+    """Take `name: 2024` as text and `max_tokens: 1e9` as a whole number, since that is what these keys want."""
+    values = tree.plain()
+    for detail in errors:
+        path = _written_path(detail, values)
+        node, key = tree.find(path), key_at(path, values)
+        if node is None or node.text is None or key is None:
+            continue
+        if detail["type"] == "string_type" and "number" not in key.accepts():
+            tree = tree.edited(path, replace(node, value=node.text, text=None))
+        elif detail["type"] == "int_type" and "e" in node.text.lower() and _is_whole(node.value):
+            tree = tree.edited(path, replace(node, value=int(node.value), text=None))
+    return tree
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, float) and value.is_integer()
+
+
+def _written_path(detail: ErrorDetails, values: Any) -> KeyPath:
+    """The error's location, without the names that pydantic gives to a union's members."""
+    path: list[str | int] = []
+    for part in detail["loc"]:
+        children = dict(enumerate(values)) if isinstance(values, list) else values
+        if isinstance(children, dict) and part in children:
+            path.append(part)
+            values = children[part]
+    return (*path, detail["loc"][-1]) if detail["type"] == "missing" else tuple(path)
+
+
+def _explain(key: Key, detail: ErrorDetails, tree: Node, meant: str | None) -> Problem:
+    node, name = tree.closest(key.path), dotted(key.path)
+    if key.field is None:
+        return Problem(node.origin, name, f"unknown key. {_mend_unknown(key, meant)}")
+    if detail["type"] == "missing":
+        return Problem(node.origin, name, f"this key is required. {_example(key)}")
+    if detail["type"] == "union_tag_invalid":
+        stated = node.closest(("type",))
+        types = [name for name in map(type_name, sections_of(key.field)) if name != USER_CODE]
+        mend = f"Use {listed([*(f'`{name}`' for name in types), 'your own code as `file.py:name`'])}."
+        return Problem(
+            stated.origin,
+            f"{name}.type",
+            f"{_shown(stated)} is unknown. {mend}{did_you_mean(str(stated.value), types)}",
+        )
+    if sections_of(key.field):
+        return Problem(node.origin, name, f"expected {key.accepts()}, not {_shown(node)}. {_example(key, node)}")
+    return Problem(node.origin, name, f"expected {key.accepts()}, not {_shown(node)}.{_mend_value(node, detail)}")
+
+
+def _mend_value(node: Node, detail: ErrorDetails) -> str:
+    if detail["type"] == "less_than_equal":
+        return f" The most is {detail['ctx']['le']:,}."
+    if not isinstance(node.value, str) or node.template:
+        return ""
+    if boolean := {"yes": "true", "on": "true", "no": "false", "off": "false"}.get(node.value.lower()):
+        return f" Did you mean `{boolean}`?"
+    choices = str(detail.get("ctx", {}).get("expected", "")).replace(" or ", ", ").replace("'", "").split(", ")
+    return did_you_mean(node.value, choices)
+
+
+def _shown(node: Node) -> str:
+    if isinstance(node.value, dict):
+        return "a mapping"
+    if any(leaf.template for _, leaf in node.leaves()):
+        return f"the value of {node.template}" if node.template else "this list"
+    if node.value is None:
+        return "an empty value"
+    shown = node.text or repr(node.plain())
+    return shown if len(shown) <= 60 else "this value"
+
+
+def _example(key: Key, given: Node | None = None) -> str:
+    assert key.field
+    name, sections = key.path[-1], sections_of(key.field)
+    if not sections:
+        return f"Set it to {key.accepts()}."
+    if name == "callbacks":
+        return "For example: `callbacks: [{type: file.py:name}]`."
+    if len(sections) > 1:
+        stated = given.value if given and isinstance(given.value, str) and not given.template else None
+        return f"For example: `{name}: {{type: {(stated or type_name(sections[0]))[:60]}}}`."
+    return f"Give it keys such as `{name}: {{{next(iter(sections[0].model_fields))}: ...}}`."
+
+
+def _meant_key(key: Key) -> str | None:
+    """The key that an unknown one most likely stands for."""
+    name, parent = str(key.path[-1]), key.path[:-1]
+    if name in ADVICE:
+        return "parallel.micro_batch_size"
+    if name == "num_workers" and parent == ("data",):
+        return "data.workers"
+    if name in OUR_KEY:
+        return OUR_KEY[name]
+    known = [other for other in all_keys() if other.path[:-1] != parent]
+    if any(other.path == key.path for other in all_keys()):
+        return None  # a key of this section's other types
+    if sibling := nearest(name, key.section.model_fields, cutoff=0.75):
+        return dotted((*parent, sibling))
+    if moved := next((other for other in known if name in (other.path[-1], dotted(other.path))), None):
+        return dotted(moved.path)
+    if theirs := nearest(name, OUR_KEY, cutoff=0.85):
+        return OUR_KEY[theirs]
+    sibling = nearest(name, key.section.model_fields)
+    return dotted((*parent, sibling)) if sibling else None
+
+
+def _mend_unknown(key: Key, meant: str | None) -> str:
+    name, parent = str(key.path[-1]), dotted(key.path[:-1])
+    if name in ADVICE:
+        return ADVICE[name]
+    if meant == name:
+        return f"In a file, nest it: `{meant.replace('.', ': {', 1)}: ...}}`."
+    if issubclass(key.section, UserCode) and not (meant or "").startswith(f"{parent}.{name[:2]}"):
+        return f"Arguments of your own code go under `{parent}.args`."
+    if meant:
+        return f"Did you mean `{meant}`?"
+    typed = f" of type `{type_name(key.section)}`" if "type" in key.section.model_fields else ""
+    return f"{f'`{parent}`{typed}' if parent else 'The top level'} has {listed(key.section.model_fields, 'and')}."
+
+
+def _misses_a_misspelt_key(problem: Problem, faulty: dict[KeyPath, tuple[Key, ErrorDetails]]) -> bool:
+    return problem.message.startswith("this key is required") and any(
+        key.field is None and _meant_key(key) == problem.key for key, _ in faulty.values()
+    )
+
+
+def _valid_sections(values: dict[str, Any]) -> dict[str, Any]:
+    sections = {}
+    for name, info in Experiment.model_fields.items():
+        try:
+            if name in values:
+                sections[name] = TypeAdapter(info.rebuild_annotation()).validate_python(values[name])
+            elif not info.is_required():
+                sections[name] = info.get_default(call_default_factory=True)
+        except ValidationError:
+            continue
+    return sections

@@ -1,0 +1,85 @@
+"""Samples stacked along a first dimension, as the data hands them to the model."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raytrain.core.errors import InputError
+
+IGNORE = -100
+"""The label of a position that has no target."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    size: int
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    target: Any
+
+    def rows(self, start: int, stop: int) -> "Batch":
+        stop = min(stop, self.size)
+        if stop - start == self.size:
+            return self
+
+        def take(value: Any) -> Any:
+            if not isinstance(value, Tensor | list) or (isinstance(value, Tensor) and value.ndim == 0):
+                return value
+            if len(value) != self.size:
+                raise InputError(
+                    f"data.collate made a value of length {len(value)} from {self.size} samples, so the batch cannot "
+                    "be divided among workers and microbatches. Give every tensor and list one row per sample."
+                )
+            return value[start:stop]
+
+        # A list has one item per sample, where a tuple has one per field.
+        return Batch(stop - start, *map_leaves(take, (self.args, self.kwargs, self.target), into_lists=False))
+
+    def split(self, size: int) -> list["Batch"]:
+        return [self.rows(start, start + size) for start in range(0, self.size, size)]
+
+    def to(self, device: torch.device) -> "Batch":
+        return self._map_tensors(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def pin_memory(self) -> "Batch":
+        return self._map_tensors(Tensor.pin_memory)
+
+    def input_tensors(self) -> list[Tensor]:
+        return tensors_in((self.args, self.kwargs))
+
+    def tokens(self) -> int:
+        """The number of input tokens, or 0 if the first input is not rows of token ids."""
+        first = self.kwargs.get("input_ids", next(iter(self.input_tensors()), None))
+        if isinstance(first, Tensor) and first.ndim == 2 and first.dtype in (torch.int64, torch.int32):
+            return first.numel()
+        return 0
+
+    def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(self.size, *map_tensors(change, (self.args, self.kwargs, self.target)))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors within nested tuples, lists and mappings, in order."""
+    if isinstance(value, Mapping | tuple | list):
+        items = value.values() if isinstance(value, Mapping) else value
+        return [tensor for item in items for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any, *, into_lists: bool = True) -> Any:
+    """Apply `change` to what nested mappings, tuples and lists hold."""
+    if isinstance(value, Mapping):
+        changed = {key: map_leaves(change, item, into_lists=into_lists) for key, item in value.items()}
+        # The outputs of transformers models are mappings and dataclasses at once.
+        return type(value)(**changed) if is_dataclass(value) else changed
+    if isinstance(value, tuple) or (into_lists and isinstance(value, list)):
+        items = [map_leaves(change, item, into_lists=into_lists) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return change(value)

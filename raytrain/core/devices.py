@@ -1,0 +1,112 @@
+"""Everything that differs between CPUs and GPUs."""
+
+import importlib.util
+import math
+import os
+import random
+import resource
+import shutil
+import sys
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a worker's device can do."""
+
+    name: str
+    fast_bf16: bool
+    can_compile: bool
+
+
+def describe_hardware(gpu: bool) -> Hardware:
+    if gpu:
+        return Hardware(
+            name=torch.cuda.get_device_name(),
+            fast_bf16=torch.cuda.get_device_capability()[0] >= 8,
+            can_compile=importlib.util.find_spec("triton") is not None and _has_program("CC", "gcc"),
+        )
+    features = torch.cpu.get_capabilities()
+    return Hardware(
+        name=str(features.get("cpu_name") or "CPU"),
+        fast_bf16=any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "sve_bf16")),
+        can_compile=_has_program("CXX", "clang++" if sys.platform == "darwin" else "g++"),
+    )
+
+
+def _has_program(variable: str, default: str) -> bool:
+    return shutil.which(os.environ.get(variable, default)) is not None
+
+
+def count_gpus() -> int:
+    return torch.cuda.device_count()
+
+
+def count_cores() -> int:
+    """The cores that this process may use, within its affinity mask and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def collective_backend(gpu: bool) -> str:
+    return "nccl" if gpu else "gloo"
+
+
+def worker_environment(gpu: bool, threads: int) -> dict[str, str]:
+    """Variables that must be set before a worker process starts."""
+    variables = {"OMP_NUM_THREADS": str(threads)}
+    if not gpu and sys.platform == "linux":
+        # glibc hands large freed blocks back to the kernel, so each step would fault its activations in again.
+        variables |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+    return variables
+
+
+def current_device(gpu: bool) -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
+
+
+def allow_tf32(device: torch.device, allowed: bool) -> None:
+    if device.type == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
+    dtype = _AUTOCAST_TYPES.get(precision)
+    return torch.autocast(device.type, dtype, enabled=dtype is not None)
+
+
+def copies_asynchronously(device: torch.device) -> bool:
+    """Whether batches are worth pinning, so that their copy to the device overlaps its work."""
+    return device.type == "cuda"
+
+
+def seed_generators(seed: int, device: torch.device | None = None) -> None:
+    """Seed Python's, NumPy's and torch's global generators. `torch.manual_seed` is too slow to call per sample."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def typical_flops(gpu: bool, precision: str, threads: int) -> float:
+    """A rough rate at which one worker trains, good enough to tell a run of seconds from one of minutes."""
+    if gpu:
+        return 2e13 if precision == "fp32" else 1e14
+    return threads * (5e10 if precision == "fp32" else 1e11)

@@ -1,0 +1,40 @@
+"""Errors that are shown to the user as a message, without a traceback of raytrain's own."""
+
+import traceback
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent.parent
+
+
+class RaytrainError(Exception):
+    exit_status = 1
+
+
+class InputError(RaytrainError):
+    """Something that the user gave cannot work. The message says where, and how to mend it."""
+
+    exit_status = 2
+
+
+def user_traceback(error: BaseException) -> str:
+    """Format an exception from the user's first frame on, or whole if their code played no part."""
+    frames = traceback.extract_tb(error.__traceback__)
+    first = next((index for index, frame in enumerate(frames) if _is_users(frame.filename)), None)
+    if first is None:
+        # Libraries wrap what the user's code raised: pipeline stages do, for one.
+        cause = error.__cause__
+        return user_traceback(cause) if cause else "".join(traceback.format_exception(error)).rstrip()
+    report = traceback.TracebackException.from_exception(error)
+    report.stack = traceback.StackSummary.from_list(frames[first:])
+    return "".join(report.format()).rstrip()
+
+
+def _is_users(filename: str) -> bool:
+    path = Path(filename)
+    standard_library = Path(traceback.__file__).parent
+    return (
+        path.is_absolute()
+        and not path.is_relative_to(_PACKAGE)
+        and not path.is_relative_to(standard_library)
+        and not {"site-packages", "dist-packages"} & set(path.parts)
+    )

@@ -1,0 +1,190 @@
+"""The one way to run files: operations that an object store can serve, so no rename and no append."""
+
+import functools
+import os
+import shutil
+import tempfile
+import threading
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Self
+
+from raytrain.core.errors import InputError
+from raytrain.core.secrets import mask_credentials
+
+_UPLOAD_EVERY_S = 30.0
+
+
+@dataclass(frozen=True)
+class Location:
+    """A file or folder under `root`, which is a local folder or a URI that pyarrow or fsspec reaches."""
+
+    root: str
+    parts: tuple[str, ...] = ()
+
+    def __truediv__(self, name: str) -> Self:
+        return type(self)(self.root, (*self.parts, name))
+
+    def __str__(self) -> str:
+        base, mark, query = self.root.partition("?") if "://" in self.root else (self.root, "", "")
+        return mask_credentials("/".join([base.rstrip("/"), *self.parts]) + mark + query)
+
+    @property
+    def name(self) -> str:
+        return self.parts[-1]
+
+    @property
+    def local(self) -> Path | None:
+        """The path on this machine's disks, if that is where it is."""
+        return None if "://" in self.root else Path(self.root, *self.parts)
+
+    def exists(self) -> bool:
+        if self.local:
+            return self.local.exists()
+        files, path = self.arrow()
+        return files.get_file_info(path).type.name != "NotFound"
+
+    def children(self) -> list[Self]:
+        if self.local:
+            names = [child.name for child in self.local.iterdir()] if self.local.is_dir() else []
+        else:
+            from pyarrow.fs import FileSelector
+
+            files, path = self.arrow()
+            names = [info.base_name for info in files.get_file_info(FileSelector(path, allow_not_found=True))]
+        return [self / name for name in sorted(names)]
+
+    def open_reader(self) -> IO[bytes]:
+        if self.local:
+            return self.local.open("rb")
+        files, path = self.arrow()
+        return files.open_input_file(path)
+
+    def open_writer(self) -> IO[bytes]:
+        """Stream a large file. Readers may see it half written, so something else must say when it is whole."""
+        if self.local:
+            self.local.parent.mkdir(parents=True, exist_ok=True)
+            return self.local.open("wb")
+        files, path = self.arrow()
+        files.create_dir(path.rpartition("/")[0])
+        return files.open_output_stream(path, compression=None)
+
+    def read(self) -> bytes:
+        with self.open_reader() as file:
+            return file.read()
+
+    def write(self, content: bytes) -> None:
+        """Replace the file at once: readers see the old content or the new."""
+        if self.local:
+            self._local_draft(content).replace(self.local)
+        else:
+            with self.open_writer() as file:
+                file.write(content)
+
+    def create(self, content: bytes) -> bool:
+        """Write the file unless it exists, and say whether this call was the one that did."""
+        if self.local:
+            draft = self._local_draft(content)
+            try:
+                self.local.hardlink_to(draft)
+                return True
+            except FileExistsError:
+                return False
+            except OSError:
+                pass  # a mounted bucket, say, which has no links
+            finally:
+                draft.unlink()
+        if self.exists():
+            return False
+        self.write(content)
+        return self.read() == content
+
+    def remove(self) -> None:
+        if self.local and self.local.is_dir():
+            shutil.rmtree(self.local)
+        elif self.local:
+            self.local.unlink(missing_ok=True)
+        elif self.exists():
+            files, path = self.arrow()
+            (files.delete_file if files.get_file_info(path).is_file else files.delete_dir)(path)
+
+    def check_writable(self) -> None:
+        """Raise `OSError` if files cannot be written here. This leaves nothing behind."""
+        if self.local:
+            nearest = next(folder for folder in (self.local, *self.local.absolute().parents) if folder.exists())
+            tempfile.TemporaryFile(dir=nearest).close()
+        else:
+            probe = self / f".probe-{uuid.uuid4().hex}"
+            probe.write(b"")
+            probe.remove()
+
+    def arrow(self) -> tuple[Any, str]:
+        """The pyarrow filesystem, and the path within it."""
+        files, base = _filesystem(self.root)
+        return files, "/".join([base.rstrip("/"), *self.parts])
+
+    def _local_draft(self, content: bytes) -> Path:
+        draft = Location(self.root, self.parts[:-1]) / f".{self.name}.{uuid.uuid4().hex}"
+        with draft.open_writer() as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        return Path(draft.root, *draft.parts)
+
+
+@functools.cache
+def _filesystem(uri: str) -> tuple[Any, str]:
+    import fsspec
+    import pyarrow.fs
+
+    if "://" not in uri:
+        return pyarrow.fs.LocalFileSystem(), str(Path(uri).absolute())
+    try:
+        if uri.partition("://")[0] in ("s3", "gs", "gcs", "hdfs", "abfs", "abfss", "file"):
+            return pyarrow.fs.FileSystem.from_uri(uri)
+        files, path = fsspec.url_to_fs(uri)
+    except (ValueError, ImportError, OSError) as error:
+        raise InputError(mask_credentials(f"storage: cannot open {uri}: {error}")) from None
+    return pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(files)), path
+
+
+class GrowingFile:
+    """A file of lines that grows on the local disk, and is uploaded whole if it belongs somewhere else."""
+
+    def __init__(self, location: Location) -> None:
+        self._lock = threading.RLock()
+        self._upload_to = None if location.local else location
+        self._uploaded_at = time.monotonic()
+        self._file: IO[bytes]
+        if location.local:
+            location.local.parent.mkdir(parents=True, exist_ok=True)
+            self._file = location.local.open("ab")
+        else:
+            self._file = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+            self._file.write(location.read() if location.exists() else b"")
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def add(self, line: str) -> None:
+        with self._lock:
+            self._file.write(line.encode(errors="backslashreplace") + b"\n")
+            self._file.flush()
+            if self._upload_to and time.monotonic() - self._uploaded_at > _UPLOAD_EVERY_S:
+                self.sync()
+
+    def sync(self) -> None:
+        """Return once all lines would outlive this machine."""
+        with self._lock:
+            if self._upload_to:
+                self._file.seek(0)
+                self._upload_to.write(self._file.read())
+                self._uploaded_at = time.monotonic()
+            else:
+                os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self.sync()
+        self._file.close()

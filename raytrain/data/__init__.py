@@ -1,0 +1,1 @@
+"""Sources of samples, the token cache, and the global batch of each step."""

@@ -1,0 +1,112 @@
+"""The global batch of a step, and one data-parallel rank's slice of it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from raytrain.config.schema.experiment import Experiment
+from raytrain.config.schema.learning import UserData
+from raytrain.core import usercode
+from raytrain.core.batch import Batch, map_tensors
+from raytrain.core.devices import seed_generators
+from raytrain.core.errors import InputError
+from raytrain.core.seeds import derive_seed
+from raytrain.data.order import SampleOrder
+from raytrain.data.sources import Source
+
+
+class Batches:
+    """What data-parallel rank `rank` of `ranks` works on. Every batch is a function of its number alone."""
+
+    def __init__(self, source: Source, experiment: Experiment, rank: int = 0, ranks: int = 1) -> None:
+        self._source = source
+        self._rank, self._ranks = rank, ranks
+        self._size = experiment.train.global_batch_size
+        self._seed = experiment.seed
+        self._collate = usercode.resolve(experiment.data.collate) if experiment.data.collate else None
+        self.runs_user_code = isinstance(experiment.data, UserData) or self._collate is not None
+        self.train_samples = min(len(source.train), experiment.train.overfit_samples or len(source.train))
+        self.val_samples = min(len(source.val), experiment.eval.max_samples or len(source.val))
+        self.val_batches = math.ceil(self.val_samples / self._size)
+        self._order = SampleOrder(self.train_samples, self._seed, experiment.data.shuffle)
+
+    def train(self, step: int) -> Batch:
+        def sample_at(position: int) -> Any:
+            sample = self._source.train[self._order[position]]
+            if self._source.length_at is None:
+                return sample
+            length = self._source.length_at(step)
+            return map_tensors(lambda sequence: sequence[:length], sample)
+
+        batch = self._slice("train", range((step - 1) * self._size, step * self._size), sample_at)
+        assert batch is not None
+        return batch
+
+    def val(self, number: int) -> Batch | None:
+        """The last batch may be short, and leave this rank without samples."""
+        positions = range(number * self._size, min((number + 1) * self._size, self.val_samples))
+        return self._slice("val", positions, self._source.val.__getitem__)
+
+    def _slice(self, split: str, positions: range, sample_at: Callable[[int], Any]) -> Batch | None:
+        share = math.ceil(len(positions) / self._ranks)
+        start, stop = self._rank * share, (self._rank + 1) * share
+        if start >= len(positions):
+            return None
+
+        def load(position: int) -> Any:
+            self._seed_user_code(split, "sample", position)
+            return sample_at(position)
+
+        if self._collate is None:
+            return _stack([load(position) for position in positions[start:stop]])
+        # What a collate function makes of a sample may depend on the others, through padding or mixing.
+        samples = [load(position) for position in positions]
+        self._seed_user_code(split, "collate", positions.start)
+        return _as_batch(self._collate(samples), len(samples)).rows(start, stop)
+
+    def _seed_user_code(self, *purpose: str | int) -> None:
+        if self.runs_user_code:
+            seed_generators(derive_seed(self._seed, *purpose))
+
+
+def _stack(samples: list[Any]) -> Batch:
+    try:
+        stacked = _stack_field(samples)
+    except (RuntimeError, TypeError, KeyError, ValueError) as error:
+        raise InputError(
+            f"The samples of a batch cannot be stacked ({error}). "
+            "Set data.collate to a function that pads or combines them."
+        ) from None
+    return _as_batch(stacked, len(samples))
+
+
+def _stack_field(values: Sequence[Any], *, outermost: bool = True) -> Any:
+    """Like torch's default, but tuples stay tuples and a list of numbers is a row, not a tuple of fields."""
+    first = values[0]
+    if isinstance(first, Mapping):
+        return {key: _stack_field([value[key] for value in values], outermost=False) for key in first}
+    if isinstance(first, list) and not outermost and all(isinstance(item, int | float) for item in first):
+        return torch.tensor(values)
+    if isinstance(first, tuple | list):
+        return tuple(_stack_field(field, outermost=False) for field in zip(*values, strict=True))
+    if isinstance(first, float):
+        return torch.tensor(values)  # torch's default would make these float64
+    return None if first is None else default_collate(list(values))
+
+
+def _as_batch(collated: Any, size: int) -> Batch:
+    if isinstance(collated, Mapping):
+        inputs = dict(collated)
+        target = inputs.pop("labels", None)
+        return Batch(size, (), inputs, target)
+    if not isinstance(collated, tuple | list):
+        return Batch(size, (collated,), {}, None)
+    if len(collated) not in (1, 2):
+        raise InputError(
+            f"A sample has {len(collated)} parts. Make it an (input, target) pair, or a dict of the model's keyword "
+            "inputs with the target under `labels`."
+        )
+    return Batch(size, (collated[0],), {}, collated[1] if len(collated) == 2 else None)

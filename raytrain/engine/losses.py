@@ -1,0 +1,61 @@
+"""Loss functions. Each gives unreduced values by name; averaging them is the objective's job."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from raytrain.config.schema.base import UserCode
+from raytrain.core import usercode
+from raytrain.core.batch import IGNORE, map_tensors
+from raytrain.core.errors import InputError
+
+Terms = dict[str, Tensor]
+LossFunction = Callable[[Any, Any], Terms]
+UNNAMED = "loss"
+
+
+def cross_entropy(output: Any, target: Any) -> Terms:
+    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+    if not isinstance(logits, Tensor) or not isinstance(target, Tensor):
+        raise InputError(
+            "loss: cross_entropy needs a tensor of logits from the model, and one of labels from the data. "
+            "For another task, name your own loss as `loss: {type: file.py:name}`."
+        )
+    if logits.shape[:-1] == target.shape:
+        logits, target = logits.flatten(0, -2), target.flatten()
+    labels = target.float() if target.is_floating_point() else target.long()
+    return {UNNAMED: F.cross_entropy(logits.float(), labels, ignore_index=IGNORE, reduction="none")}
+
+
+def user_loss(config: UserCode, device: torch.device) -> LossFunction:
+    """`type` names the loss itself, with `args` after `(output, target)`, or else a class or factory that makes it."""
+    named = usercode.resolve(config.type)
+    is_loss = not inspect.isclass(named) and usercode.takes_inputs(named, config.args, count=2)
+    function = partial(named, **config.args) if is_loss else usercode.call(config.type, config.args)
+    if not callable(function):
+        raise InputError(f"{config.type} must take `(output, target)`, or return a function that does.")
+    if isinstance(function, nn.Module):
+        if any(weight.requires_grad for weight in function.parameters()):
+            raise InputError(f"{config.type} has parameters, which would not be trained. Move them into the model.")
+        function.to(device)
+
+    def checked(output: Any, target: Any) -> Terms:
+        values = function(map_tensors(_at_least_fp32, output), target)
+        terms = {str(name): term for name, term in values.items()} if isinstance(values, Mapping) else {UNNAMED: values}
+        if not terms or not all(isinstance(term, Tensor) and term.ndim > 0 for term in terms.values()):
+            raise InputError(
+                f"{config.type} must return unreduced values, one for each target or sample, so that they can be "
+                'averaged over the global batch. Use `reduction="none"`, and no `.mean()` or `.sum()` over the batch.'
+            )
+        return terms
+
+    return checked
+
+
+def _at_least_fp32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor

@@ -1,0 +1,144 @@
+"""The loss of a global batch: a sum divided by a count, however the batch is sliced.
+
+The count is only known once every microbatch on every rank has been scored. So the backward pass runs on sums, divided
+by a nominal count that keeps gradients at their usual size, and the gradient is put right afterwards.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raytrain.config.plan import Plan
+from raytrain.config.schema.base import UserCode
+from raytrain.core.batch import IGNORE, Batch
+from raytrain.core.errors import InputError
+from raytrain.engine.losses import UNNAMED, cross_entropy, user_loss
+from raytrain.parallel.mesh import Mesh
+
+
+class Objective:
+    def __init__(self, plan: Plan, mesh: Mesh) -> None:
+        config = plan.experiment.loss
+        self.mesh = mesh
+        self.nominal_count = plan.experiment.train.global_batch_size * max(plan.data.tokens_per_sample, 1)
+        self._may_have_several_terms = isinstance(config, UserCode)
+        if isinstance(config, UserCode):
+            self._loss = user_loss(config, mesh.device)
+        else:
+            self._loss = torch.compile(cross_entropy) if plan.compile else cross_entropy
+
+    def terms(self, output: Any, target: Any) -> dict[str, "Term"]:
+        return {name: Term.of(values, target) for name, values in self._loss(output, target).items()}
+
+    def tally(self, microbatches: Sequence[Batch]) -> "Tally":
+        targets = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
+        if self._may_have_several_terms:
+            for microbatch in microbatches:
+                targets += _present(microbatch.target).sum() if _has_labels(microbatch.target) else 0
+            self.mesh.data.sum(targets)
+        return Tally(self, microbatches, targets)
+
+
+@dataclass(frozen=True)
+class Term:
+    """One of the loss's named parts, on one microbatch."""
+
+    total: Tensor
+    count: Tensor
+    follows_labels: bool
+
+    @classmethod
+    def of(cls, values: Tensor, target: Any) -> "Term":
+        if _has_labels(target) and values.numel() == target.numel():
+            present = _present(target)
+            return cls(values.flatten().where(present, 0).sum(), present.sum(), follows_labels=True)
+        return cls(values.sum(), torch.full((), values.numel(), device=values.device), follows_labels=False)
+
+
+def _has_labels(target: Any) -> bool:
+    return isinstance(target, Tensor) and target.dtype.is_signed and not target.is_floating_point()
+
+
+def _present(labels: Tensor) -> Tensor:
+    return labels.flatten() != IGNORE
+
+
+class Totals:
+    """The sum and the count of each term, added up on the device."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, Tensor] = {}
+
+    def add(self, terms: dict[str, Term]) -> None:
+        for name, term in terms.items():
+            self._totals[name] = torch.stack([term.total.detach().double(), term.count.double()]) + self._totals.get(
+                name, 0
+            )
+
+    def means(self, mesh: Mesh) -> dict[str, float]:
+        """Each term's mean over all ranks, of which some may have scored nothing."""
+        sums: dict[str, float] = {}
+        counts: dict[str, float] = {}
+        for totals in mesh.world.gather({name: pair.tolist() for name, pair in self._totals.items()}):
+            for name, (total, count) in totals.items():
+                sums[name], counts[name] = sums.get(name, 0) + total, counts.get(name, 0) + count
+        return {name: total / max(counts[name], 1) for name, total in sums.items()}
+
+
+def loss_metrics(prefix: str, means: dict[str, float]) -> dict[str, float]:
+    named = {f"{prefix}/{name}": mean for name, mean in means.items() if name != UNNAMED}
+    return {f"{prefix}/loss": sum(means.values()), **named}
+
+
+class Tally:
+    """Scores the microbatches of one step. Under a pipeline only the last stage has any scores."""
+
+    def __init__(self, objective: Objective, microbatches: Sequence[Batch], global_targets: Tensor) -> None:
+        self._objective, self._mesh = objective, objective.mesh
+        self._microbatches = microbatches
+        self._global_targets = global_targets
+        self._terms: dict[int, dict[str, Term]] = {}
+        self._losses: dict[int, Tensor] = {}
+        self._count = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
+
+    def score(self, number: int, output: Any) -> Tensor:
+        terms = self._objective.terms(output, self._microbatches[number].target)
+        first, *others = terms.values()
+        # In the end all is divided by the first term's count, so the others are weighted to get their own.
+        loss = first.total + sum(term.total * self._expected(first) / self._expected(term) for term in others)
+        self._terms[number], self._losses[number] = terms, loss.detach()
+        return loss * (self._mesh.data.size / self._objective.nominal_count)
+
+    def gradient_scale(self) -> Tensor:
+        """The factor that makes the gradient that of the global batch's mean loss."""
+        for terms in self._terms.values():
+            self._count += next(iter(terms.values())).count
+        self._mesh.world.sum(self._count).clamp_(min=1)
+        return (self._objective.nominal_count / self._count).float()
+
+    def means(self) -> dict[str, float]:
+        totals = Totals()
+        for terms in self._terms.values():
+            totals.add(terms)
+        means = totals.means(self._mesh)
+        if len(means) > 1:
+            self._check_weighting(means)
+        return means
+
+    def _expected(self, term: Term) -> Tensor:
+        """A term's global count, provided that one which does not follow the labels has as many in each microbatch."""
+        slices = self._mesh.data.size * len(self._microbatches)
+        return (self._global_targets if term.follows_labels else term.count * slices).clamp(min=1).float()
+
+    def _check_weighting(self, means: dict[str, float]) -> None:
+        trained_on = sum(self._mesh.world.gather(float(sum(self._losses.values())))) / float(self._count)
+        tolerance = 1e-4 * sum(abs(mean) for mean in means.values())
+        if math.isfinite(trained_on) and abs(trained_on - sum(means.values())) > tolerance:
+            raise InputError(
+                f"loss: the numbers of values in its terms ({', '.join(means)}) vary independently, so their means "
+                "would depend on the layout. Give each term one value for each label, or a fixed number per sample."
+            )

@@ -1,0 +1,133 @@
+"""What one rank trains with. Callbacks get this object."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import SupportsFloat
+
+import torch
+from torch import Tensor, nn
+
+from raytrain.config.plan import Plan
+from raytrain.core import devices
+from raytrain.core.errors import InputError
+from raytrain.core.events import Caution, Event, Send
+from raytrain.data.batches import Batches
+from raytrain.data.loading import Loader
+from raytrain.data.sources import open_source
+from raytrain.engine.objective import Objective, Tally
+from raytrain.engine.optimizers import build_optimizer
+from raytrain.engine.schedules import Schedule, build_schedule
+from raytrain.models.build import build_model
+from raytrain.parallel.mesh import Mesh
+from raytrain.parallel.model import ParallelModel
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """Still on the device: only steps that report wait for it."""
+
+    tally: Tally
+    grad_norm: Tensor
+    lr: float
+    tokens: int
+
+
+@dataclass
+class Training:
+    plan: Plan
+    mesh: Mesh
+    parallel_model: ParallelModel
+    loader: Loader
+    objective: Objective
+    optimizer: torch.optim.Optimizer
+    schedule: Schedule
+    send: Send
+    """Reaches the driver from rank 0, and does nothing elsewhere."""
+
+    step: int = 0
+    """The step under way, or the last one done."""
+    result: StepResult | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    """What this step will record."""
+    reports: bool = False
+    """Whether this step records its loss and speed. Callbacks ask for it in `on_step_start`, on all ranks alike."""
+
+    @property
+    def model(self) -> nn.Module:
+        return self.parallel_model.module
+
+    @property
+    def rank(self) -> int:
+        return self.mesh.world.rank
+
+    @property
+    def max_steps(self) -> int:
+        return self.plan.steps
+
+    def log(self, metrics: dict[str, SupportsFloat]) -> None:
+        """Record values at this step. Those of rank 0 count."""
+        for name, value in metrics.items():
+            self.metrics[str(name)] = float(value.detach() if isinstance(value, Tensor) else value)
+
+    def begin_step(self, step: int) -> None:
+        self.step, self.metrics, self.reports = step, {}, False
+
+    def is_due(self, every: int | None) -> bool:
+        """Whether something that happens every so many steps, and after the last, happens now."""
+        return self.step == self.max_steps or (every is not None and self.step % every == 0)
+
+
+def set_up(plan: Plan, send: Send) -> Training:
+    experiment = plan.experiment
+    device = devices.current_device(plan.workers.gpu)
+    devices.allow_tf32(device, experiment.performance.tf32)
+    mesh = Mesh(plan.degrees, device)
+
+    def send_from_rank_0(event: Event) -> None:
+        if mesh.world.rank == 0:
+            send(event)
+
+    blueprint = build_model(experiment, plan.data.vocab_size)
+    _check_trainable(blueprint.module)
+    if caution := _batch_statistics_caution(blueprint.module, plan):
+        send_from_rank_0(caution)
+    model = ParallelModel(blueprint, plan, mesh)
+    log.info("holding %d parameters on %s", sum(weight.numel() for weight in model.parameters.values()), device)
+
+    batches = Batches(open_source(experiment, plan.data.cache), experiment, mesh.data.rank, mesh.data.size)
+    if (batches.train_samples, batches.val_samples) != (plan.data.train_samples, plan.data.val_samples):
+        raise InputError("data: this worker's dataset differs in length from the driver's. Give all the same files.")
+    optimizer = build_optimizer(experiment.optimizer, list(model.parameters.values()))
+    return Training(
+        plan,
+        mesh,
+        model,
+        Loader(batches, device, plan.loader_processes),
+        Objective(plan, mesh),
+        optimizer,
+        build_schedule(experiment.lr_scheduler, optimizer, plan.steps),
+        send_from_rank_0,
+    )
+
+
+def _check_trainable(module: nn.Module) -> None:
+    if any(nn.parameter.is_lazy(weight) for weight in module.parameters()):
+        raise InputError("model: it has lazy layers. Call it once on a sample before the factory returns it.")
+    if not any(weight.requires_grad for weight in module.parameters()):
+        raise InputError("model: none of its parameters requires a gradient. Unfreeze some.")
+    for name, value in module.state_dict().items():
+        if not isinstance(value, Tensor):
+            raise InputError(f"model: its state `{name}` is no tensor, so a checkpoint cannot hold it. Use a buffer.")
+
+
+def _batch_statistics_caution(module: nn.Module, plan: Plan) -> Caution | None:
+    kinds = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
+    names = [name for name, layer in module.named_modules() if isinstance(layer, kinds)]
+    if not names or plan.micro_batch_size == plan.experiment.train.global_batch_size:
+        return None
+    return Caution(
+        f"`{names[0]}` normalises by the statistics of a microbatch ({plan.micro_batch_size} samples), so this "
+        "model's result depends on the layout. GroupNorm and LayerNorm do not."
+    )

@@ -1,0 +1,1 @@
+"""All that touches Ray: the local cluster and the TorchTrainer job."""

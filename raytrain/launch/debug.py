@@ -1,0 +1,44 @@
+"""One rank in the calling process, where `breakpoint()` and a debugger work."""
+
+import torch.distributed as dist
+
+from raytrain.config.plan import Plan
+from raytrain.config.schema.experiment import Experiment
+from raytrain.config.schema.running import Parallel
+from raytrain.core import devices
+from raytrain.core.errors import RaytrainError, user_traceback
+from raytrain.core.events import Send
+from raytrain.core.quiet import environment, loopback_interface
+from raytrain.core.usercode import working_in
+from raytrain.engine.loop import train
+from raytrain.engine.rank_log import rank_log
+from raytrain.runs.folder import RunFolder
+
+
+def on_one_rank(experiment: Experiment) -> Experiment:
+    """The same experiment on one worker, with nothing in the way of a debugger."""
+    return experiment.model_copy(
+        update={
+            "parallel": Parallel(micro_batch_size=experiment.parallel.micro_batch_size),
+            "scaling": experiment.scaling.model_copy(update={"num_workers": 1, "resources_per_worker": {}}),
+            "data": experiment.data.model_copy(update={"workers": 0}),
+            "performance": experiment.performance.model_copy(
+                update={"compile": experiment.performance.compile is True}
+            ),
+        }
+    )
+
+
+def run_in_process(plan: Plan, run: RunFolder, handle: Send) -> None:
+    with environment({"GLOO_SOCKET_IFNAME": loopback_interface()}):
+        backend = devices.collective_backend(plan.workers.gpu)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            with rank_log(plan, run, rank=0, capture_output=False), working_in(plan.experiment.working_dir):
+                train(plan, run, handle)
+        except RaytrainError:
+            raise
+        except Exception as error:
+            raise RaytrainError(f"Rank 0 failed:\n{user_traceback(error)}") from error
+        finally:
+            dist.destroy_process_group()

@@ -1,0 +1,41 @@
+"""Forming the process group through a file, for workers on one machine.
+
+Ray Train's own way has rank 0 listen on every interface, and makes torch ask DNS for the name of the loopback address.
+"""
+
+import uuid
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import ray
+import torch.distributed as dist
+from ray.train.backend import Backend
+from ray.train.torch import TorchConfig
+
+
+@dataclass
+class FileRendezvous(TorchConfig):
+    folder: str = ""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _FileBackend
+
+
+class _FileBackend(Backend):
+    share_cuda_visible_devices = True
+
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        file, size = str(Path(backend_config.folder, uuid.uuid4().hex)), len(worker_group)
+        ray.get(
+            [worker_group.execute_single_async(rank, _join, backend_config, file, rank, size) for rank in range(size)]
+        )
+
+
+def _join(config: FileRendezvous, file: str, rank: int, size: int) -> None:
+    timeout = timedelta(seconds=config.timeout_s)
+    dist.init_process_group(
+        config.backend, store=dist.FileStore(file, size), rank=rank, world_size=size, timeout=timeout
+    )

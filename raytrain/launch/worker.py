@@ -1,0 +1,62 @@
+"""What each Ray Train worker runs."""
+
+import logging
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+import ray
+import ray.train
+import torch
+
+from raytrain.config.plan import Plan
+from raytrain.core.errors import RaytrainError, user_traceback
+from raytrain.core.events import Event
+from raytrain.core.usercode import working_in
+from raytrain.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+class RankFailure(Exception):
+    """A worker's exception as text: the driver may not be able to unpickle the user's classes."""
+
+    def __init__(self, when: float, message: str, exit_status: int) -> None:
+        super().__init__(when, message, exit_status)
+        self.when, self.message, self.exit_status = when, message, exit_status
+
+
+def run_rank(plan: Plan, run: RunFolder, mailbox: Any) -> None:
+    # Imported here, because the driver and the controller also load this module and would wait for the engine.
+    from raytrain.engine.loop import train
+    from raytrain.engine.rank_log import rank_log
+
+    context = ray.train.get_context()
+    rank = context.get_world_rank()
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(plan.degrees.workers), LOCAL_RANK=str(context.get_local_rank()))
+    torch.set_num_threads(plan.workers.threads)
+    last_post = None
+
+    def send(event: Event) -> None:
+        nonlocal last_post
+        last_post = mailbox.post.remote(event)
+
+    with rank_log(plan, run, rank, capture_output=True):
+        try:
+            with working_in(plan.experiment.working_dir):
+                train(plan, run, send)
+        except (Exception, SystemExit) as error:
+            failure = _as_failure(error, rank, plan)
+            log.error("%s", failure.message)
+            raise failure from None
+        finally:
+            if last_post is not None:
+                with suppress(ray.exceptions.RayError):  # the driver is gone
+                    ray.get(last_post)
+
+
+def _as_failure(error: BaseException, rank: int, plan: Plan) -> RankFailure:
+    explained = next((cause for cause in (error, error.__cause__) if isinstance(cause, RaytrainError)), None)
+    message = f"Rank {rank}: {explained}" if explained else f"Rank {rank} failed:\n{user_traceback(error)}"
+    return RankFailure(time.time(), plan.experiment.redact(message), explained.exit_status if explained else 1)

@@ -1,0 +1,61 @@
+"""GPT-2 (Radford et al., 2019)."""
+
+from torch import Tensor, arange, nn
+from torch.nn import functional as F
+
+from raytrain.config.schema.learning import Gpt
+from raytrain.models.attention import Attention
+
+
+class Embedding(nn.Module):
+    def __init__(self, config: Gpt, vocab_size: int, max_length: int) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(vocab_size, config.hidden)
+        self.positions = nn.Embedding(max_length, config.hidden)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        positions = arange(input_ids.size(1), device=input_ids.device)
+        return self.dropout(self.tokens(input_ids) + self.positions(positions))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: Gpt) -> None:
+        super().__init__()
+        inner = config.ffn_hidden or 4 * config.hidden
+        self.up = nn.Linear(config.hidden, inner, config.bias)
+        self.down = nn.Linear(inner, config.hidden, config.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.gelu(self.up(x), approximate="tanh"))
+
+
+class Block(nn.Module):
+    def __init__(self, config: Gpt) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(config.hidden, config.norm_eps, bias=config.bias)
+        self.attention = Attention(config.hidden, config.heads, config.heads, bias=config.bias, dropout=config.dropout)
+        self.mlp_norm = nn.LayerNorm(config.hidden, config.norm_eps, bias=config.bias)
+        self.mlp = FeedForward(config)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x)))
+        return x + self.dropout(self.mlp(self.mlp_norm(x)))
+
+
+class GptModel(nn.Module):
+    def __init__(self, config: Gpt, vocab_size: int, max_length: int) -> None:
+        super().__init__()
+        self.embed = Embedding(config, vocab_size, max_length)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.norm = nn.LayerNorm(config.hidden, config.norm_eps, bias=config.bias)
+        self.head = nn.Linear(config.hidden, vocab_size, bias=False)
+        if config.tie_embeddings:
+            self.head.weight = self.embed.tokens.weight
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        x = self.embed(input_ids)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x))

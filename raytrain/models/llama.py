@@ -1,0 +1,57 @@
+"""Llama (Touvron et al., 2023)."""
+
+import math
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from raytrain.config.schema.learning import Llama
+from raytrain.models.attention import Attention, Rotary
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: Llama) -> None:
+        super().__init__()
+        # Three matrices of 8/3 the width hold as many weights as two of 4 times. Multiples of 64 multiply fastest.
+        inner = config.ffn_hidden or 64 * math.ceil(8 / 3 * config.hidden / 64)
+        self.gate = nn.Linear(config.hidden, inner, config.bias)
+        self.up = nn.Linear(config.hidden, inner, config.bias)
+        self.down = nn.Linear(inner, config.hidden, config.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class Block(nn.Module):
+    def __init__(self, config: Llama, rotary: Rotary) -> None:
+        super().__init__()
+        kv_heads = config.kv_heads or config.heads
+        self.attention_norm = nn.RMSNorm(config.hidden, config.norm_eps)
+        self.attention = Attention(
+            config.hidden, config.heads, kv_heads, bias=config.bias, dropout=config.dropout, rotary=rotary
+        )
+        self.mlp_norm = nn.RMSNorm(config.hidden, config.norm_eps)
+        self.mlp = FeedForward(config)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x)))
+        return x + self.dropout(self.mlp(self.mlp_norm(x)))
+
+
+class LlamaModel(nn.Module):
+    def __init__(self, config: Llama, vocab_size: int, max_length: int) -> None:
+        super().__init__()
+        rotary = Rotary(config.hidden // config.heads, max_length, config.rope_theta)
+        self.embed = nn.Embedding(vocab_size, config.hidden)
+        self.blocks = nn.ModuleList(Block(config, rotary) for _ in range(config.layers))
+        self.norm = nn.RMSNorm(config.hidden, config.norm_eps)
+        self.head = nn.Linear(config.hidden, vocab_size, bias=False)
+        if config.tie_embeddings:
+            self.head.weight = self.embed.weight
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        x = self.embed(input_ids)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x))

@@ -1,0 +1,1 @@
+"""From an experiment and the resources at hand to a plan."""

@@ -1,0 +1,84 @@
+"""What makes a run the same run: its *what is learned* keys, and its data's content."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from raytrain.config.keys import key_at
+from raytrain.config.schema.experiment import LEARNING_KEYS, Experiment
+from raytrain.config.tree import KeyPath, dotted, flatten, undotted
+from raytrain.core.usercode import local_sources
+
+Identity = dict[str, Any]
+_CONTENT = "data content"
+_NOT_LEARNING = {"data.path", "data.workers"}
+_UNSET = "unset"
+
+
+def identity_of(experiment: Experiment, data_fingerprint: str) -> Identity:
+    public, references = flatten(experiment.public()), experiment.references()
+    identity: Identity = {}
+    for path, value in flatten(experiment.model_dump(include=set(LEARNING_KEYS))).items():
+        key = dotted(path)
+        if key in references:
+            identity[key] = Path(value).name  # a project may move
+        elif key not in _NOT_LEARNING and value != {}:
+            from_environment = _uses_environment(experiment, path)
+            identity[key] = {"written": public[path], "digest": _digest(value)} if from_environment else public[path]
+    return json.loads(json.dumps(identity | {_CONTENT: data_fingerprint}))
+
+
+def differences(stored: Identity, current: Identity, experiment: Experiment) -> list[str]:
+    """What has changed, in words. A key that the stored run did not know yet counts as having had its default."""
+    values = experiment.model_dump()
+    retyped = {key for key in LEARNING_KEYS if stored.get(f"{key}.type") != current.get(f"{key}.type")}
+    found = []
+    for key in current | stored:
+        if key.partition(".")[0] in retyped and key.partition(".")[2] != "type":
+            continue
+        before, after = (side[key] if key in side else _default(key, values) for side in (stored, current))
+        if _comparable(before, after) != _comparable(after, before):
+            found.append("the data's content has changed" if key == _CONTENT else _change(key, before, after))
+    return found
+
+
+def code_digests(experiment: Experiment) -> dict[str, str]:
+    """The user's source files by name, each with a digest of its content."""
+    references = experiment.references().values()
+    files = {file for reference in references for file in local_sources(reference, Path(experiment.working_dir))}
+    digests: dict[str, Any] = {file.name: hashlib.sha256() for file in sorted(files)}
+    for file in sorted(files):
+        digests[file.name].update(file.read_bytes())
+    return {name: digest.hexdigest() for name, digest in digests.items()}
+
+
+def _uses_environment(experiment: Experiment, path: KeyPath) -> bool:
+    node = experiment.source.tree.find(path) if experiment.source.tree else None
+    return node is not None and any(leaf.template for _, leaf in node.leaves())
+
+
+def _digest(value: Any) -> str:
+    """A value from the environment may be a secret, so it is kept only in a form that is slow to guess from."""
+    number_or_value = float(value) if type(value) is int else value
+    return hashlib.pbkdf2_hmac("sha256", json.dumps(number_or_value).encode(), b"raytrain", 50_000).hex()
+
+
+def _comparable(value: Any, other: Any) -> Any:
+    if isinstance(value, dict):
+        return value["digest"]
+    return _digest(value) if isinstance(other, dict) else value
+
+
+def _default(key: str, values: dict[str, Any]) -> Any:
+    found = key_at(undotted(key), values)
+    if found is None or found.field is None or dotted(found.path) != key or found.field.is_required():
+        return _UNSET
+    return found.field.get_default(call_default_factory=True)
+
+
+def _change(key: str, before: Any, after: Any) -> str:
+    old, new = (value["written"] if isinstance(value, dict) else value for value in (before, after))
+    if old == new:
+        return f"{key}: the value of {new} has changed"
+    return f"{key}: {' -> '.join(value if isinstance(value, str) else json.dumps(value) for value in (old, new))}"

@@ -1,0 +1,1 @@
+"""What a person sees: a few lines on the plan, a progress bar, and the outcome."""

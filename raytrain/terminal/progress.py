@@ -1,0 +1,84 @@
+"""A run as it goes: one live bar on a terminal, plain lines anywhere else."""
+
+from datetime import timedelta
+
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+from raytrain.config.plan import Plan
+from raytrain.core.text import counted
+from raytrain.launch.view import View
+from raytrain.runs.folder import RunFolder
+from raytrain.terminal.output import Output
+from raytrain.terminal.summary import plan_rows
+
+
+class TerminalView(View):
+    def __init__(self, output: Output, *, live: bool) -> None:
+        self._output = output
+        self._steps = 0
+        self._step_time_s: float | None = None
+        self._bar = Progress(
+            BarColumn(bar_width=None),
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
+            console=output.console,
+            expand=True,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            disable=not (live and output.console.is_interactive),
+        )
+        self._task = self._bar.add_task("", total=None)
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def note(self, text: str) -> None:
+        self._output.line(text)
+
+    def warn(self, text: str) -> None:
+        self._output.warning(text)
+
+    def planned(self, plan: Plan) -> None:
+        self._steps = plan.steps
+        for label, text in plan_rows(plan):
+            self._output.labelled(label, plan.experiment.redact(text))
+        self._bar.start()
+        self._show(f"starting {counted(plan.degrees.workers, 'worker')}")
+
+    def started(self, run: RunFolder, step: int) -> None:
+        self._output.labelled("Run", f"{run}, resuming after step {step:,}" if step else str(run))
+        self._bar.update(self._task, total=self._steps, completed=step, description=f"step {step + 1} is under way")
+        self._step_time_s = None
+
+    def metrics(self, step: int, values: dict[str, float]) -> None:
+        if "train/loss" in values:
+            self._bar.update(self._task, completed=step)
+            self._show(self._progress(step, values))
+        if "val/loss" in values:
+            self._output.line(f"step {step}/{self._steps}  val/loss {values['val/loss']:.4f}")
+
+    def _progress(self, step: int, values: dict[str, float]) -> str:
+        unit, short = ("tokens", "tok") if "perf/tokens_per_s" in values else ("samples", "samples")
+        parts = [
+            f"{'step ' if self._bar.disable else ''}{step}/{self._steps}",
+            f"loss {values['train/loss']:.4f}",
+            f"lr {values['train/lr']:.1e}",
+            f"grad {values['train/grad_norm']:.2f}",
+            f"{values[f'perf/{unit}_per_s']:,.0f} {short}/s",
+        ]
+        # The first report's time is mostly warming up and compiling.
+        if self._step_time_s is None:
+            self._step_time_s = 0.0
+        else:
+            latest = values["perf/step_time_s"]
+            self._step_time_s = 0.7 * (self._step_time_s or latest) + 0.3 * latest
+            parts.append(f"{timedelta(seconds=round(self._step_time_s * (self._steps - step)))} left")
+        return "  ".join(parts)
+
+    def _show(self, text: str) -> None:
+        if self._bar.disable:
+            self._output.line(text)
+        else:
+            self._bar.update(self._task, description=text)

@@ -1,0 +1,48 @@
+"""Letting a trained model write, from its last checkpoint."""
+
+from pathlib import Path
+
+import torch
+
+from raytrain.config.loader import refusal
+from raytrain.config.plan import DataSummary
+from raytrain.config.rules import Conflict
+from raytrain.config.schema.experiment import Experiment
+from raytrain.core.blueprint import materialize
+from raytrain.core.errors import InputError
+from raytrain.data.corpus import Corpus
+from raytrain.engine.checkpoint import read_weights
+from raytrain.models.build import build_model, max_length
+from raytrain.runs.folder import RunFolder
+
+
+class Sampler:
+    """Made before training, so that a prompt that cannot be encoded does not fail after it."""
+
+    def __init__(self, experiment: Experiment, data: DataSummary) -> None:
+        assert experiment.sample and data.cache
+        self._experiment, self._config = experiment, experiment.sample
+        self._tokenizer = Corpus(Path(data.cache)).tokenizer
+        try:
+            self._prompt: list[int] = self._tokenizer.encode(self._config.prompt).tolist()
+        except InputError as error:
+            raise refusal(experiment, Conflict(("sample.prompt",), f"{error} Leave it out.")) from None
+
+    @torch.no_grad()
+    def write(self, run: RunFolder) -> str:
+        vocab_size, temperature = self._tokenizer.vocab_size, self._config.temperature
+        blueprint = build_model(self._experiment, vocab_size)
+        model = blueprint.module.eval()
+        materialize(blueprint, [model], torch.device("cpu"))
+        read_weights(run.checkpoints.folder(run.checkpoints.steps()[-1]), dict(model.named_parameters()))
+
+        generator = torch.Generator().manual_seed(self._experiment.seed)
+        tokens = list(self._prompt)
+        for _ in range(self._config.tokens):
+            context = torch.tensor([tokens[-max_length(self._experiment) :]])
+            logits = model(context)[0, -1, :vocab_size]
+            if temperature:
+                tokens.append(int(torch.multinomial((logits / temperature).softmax(-1), 1, generator=generator)))
+            else:
+                tokens.append(int(logits.argmax()))
+        return self._experiment.redact(self._tokenizer.decode(tokens))
