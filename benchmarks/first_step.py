@@ -33,7 +33,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     print("first step")
-    medians = interleaved({"raytrain": raytrain_delay, "bare TorchTrainer": bare_delay}, parser.parse_args().rounds, "s")
+    medians = interleaved(
+        {"raytrain": raytrain_delay, "bare TorchTrainer": bare_delay}, parser.parse_args().rounds, "s"
+    )
     print(f"  raytrain is {medians['raytrain'] - medians['bare TorchTrainer']:+.1f} s later")
 
 

@@ -43,7 +43,8 @@ class Interpolator:
                 return node.with_children({key: self._node(n, (*path, key)) for key, n in node.children().items()})
             return self._text(node) if isinstance(node.value, str) and "${" in node.value else node
         except _UnresolvableError as error:
-            self._problems.append(Problem(node.origin, dotted(path), str(error)))
+            if path not in self.failed:
+                self._problems.append(Problem(node.origin, dotted(path), str(error)))
             self.failed.update(self._resolving)
             return node
         finally:

@@ -149,13 +149,15 @@ def _meant_key(key: Key) -> str | None:
         return "data.workers"
     if name in OUR_KEY:
         return OUR_KEY[name]
-    known = [other for other in all_keys() if other.path[:-1] != parent]
-    if any(other.path == key.path for other in all_keys()):
+    known = {dotted(other.path): other for other in all_keys()}
+    if "." in name and name in known:
+        return name
+    if dotted(key.path) in known:
         return None  # a key of this section's other types
     if sibling := nearest(name, key.section.model_fields, cutoff=0.75):
         return dotted((*parent, sibling))
-    if moved := next((other for other in known if name in (other.path[-1], dotted(other.path))), None):
-        return dotted(moved.path)
+    if moved := next((path for path, other in known.items() if other.path[-1] == name), None):
+        return moved
     if theirs := nearest(name, OUR_KEY, cutoff=0.85):
         return OUR_KEY[theirs]
     sibling = nearest(name, key.section.model_fields)

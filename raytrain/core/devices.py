@@ -71,6 +71,12 @@ def worker_environment(gpu: bool, threads: int) -> dict[str, str]:
     return variables
 
 
+def occupy(device: torch.device, threads: int) -> None:
+    torch.set_num_threads(threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def current_device(gpu: bool) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
 

@@ -57,8 +57,13 @@ def _detect_encoding(head: bytes) -> str:
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    matches = difflib.get_close_matches(word[:100].lower().replace("-", "_"), list(choices), n=1, cutoff=cutoff)
-    return matches[0] if matches else None
+    by_plain_form = {_plain(choice): choice for choice in choices}
+    matches = difflib.get_close_matches(_plain(word[:100]), by_plain_form, n=1, cutoff=cutoff)
+    return by_plain_form[matches[0]] if matches else None
+
+
+def _plain(word: str) -> str:
+    return word.lower().replace("-", "_")
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

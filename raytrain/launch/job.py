@@ -1,5 +1,7 @@
 """A plan compiled into a Ray Train `TorchTrainer`, and followed to its end."""
 
+import ipaddress
+import tempfile
 import threading
 import uuid
 from collections.abc import Callable
@@ -36,7 +38,7 @@ def run_job(plan: Plan, run: RunFolder, handle: Send, local_scratch: Path | None
     ray_folder = Location(str(local_scratch)) / "train" if local_scratch else run.location / ".ray"
     restarts_left = plan.experiment.scaling.max_failures
     try:
-        while error := _follow(_trainer(plan, run, mailbox, ray_folder, local_scratch).fit, mailbox, handle):
+        while error := _attempt(plan, run, mailbox, ray_folder, handle, private=local_scratch is not None):
             dead = _dead_ranks(error)
             if not dead or not restarts_left:
                 raise _explain(error, run)
@@ -49,12 +51,24 @@ def run_job(plan: Plan, run: RunFolder, handle: Send, local_scratch: Path | None
             ray_folder.remove()
 
 
-def _trainer(plan: Plan, run: RunFolder, mailbox: Any, ray_folder: Location, scratch: Path | None) -> TorchTrainer:
+def _attempt(
+    plan: Plan, run: RunFolder, mailbox: Any, ray_folder: Location, handle: Send, private: bool
+) -> TrainingFailedError | None:
+    variables = devices.worker_environment(plan.workers.gpu, plan.workers.threads)
+    variables["RAY_TRAIN_ENABLE_PRINT_PATCH"] = "0"  # the rank's log takes what is printed
+    if private:
+        variables["HOME"] = str(Path.home())  # the daemons have one of their own
+    backend = devices.collective_backend(plan.workers.gpu)
+    on_one_machine = ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback
+    with tempfile.TemporaryDirectory(prefix="raytrain-") as folder:
+        rendezvous = FileRendezvous(backend, folder) if on_one_machine else TorchConfig(backend)
+        return _follow(_trainer(plan, run, mailbox, ray_folder, rendezvous, variables).fit, mailbox, handle)
+
+
+def _trainer(
+    plan: Plan, run: RunFolder, mailbox: Any, ray_folder: Location, rendezvous: Any, variables: dict[str, str]
+) -> TorchTrainer:
     workers = plan.workers
-    variables = devices.worker_environment(workers.gpu, workers.threads) | {"RAY_TRAIN_ENABLE_PRINT_PATCH": "0"}
-    if scratch:
-        variables["HOME"] = str(Path.home())  # the daemons have a private one
-    backend = devices.collective_backend(workers.gpu)
     filesystem, path = ray_folder.arrow()
 
     def train_loop() -> None:  # a closure, since Ray would show a `train_loop_config`, secrets and all
@@ -62,7 +76,7 @@ def _trainer(plan: Plan, run: RunFolder, mailbox: Any, ray_folder: Location, scr
 
     return TorchTrainer(
         train_loop,
-        torch_config=FileRendezvous(backend, folder=str(scratch)) if scratch else TorchConfig(backend),
+        torch_config=rendezvous,
         scaling_config=ScalingConfig(
             num_workers=plan.degrees.workers, use_gpu=workers.gpu, resources_per_worker=workers.resources
         ),

@@ -1,6 +1,7 @@
 """Forming the process group through a file, for workers on one machine.
 
 Ray Train's own way has rank 0 listen on every interface, and makes torch ask DNS for the name of the loopback address.
+The controller loads this module, and starts seconds sooner because torch is not imported at its top.
 """
 
 import uuid
@@ -10,14 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import ray
-import torch.distributed as dist
-from ray.train.backend import Backend
-from ray.train.torch import TorchConfig
+from ray.train.backend import Backend, BackendConfig
 
 
 @dataclass
-class FileRendezvous(TorchConfig):
-    folder: str = ""
+class FileRendezvous(BackendConfig):
+    """Stands in for a `TorchConfig`."""
+
+    backend: str
+    folder: str
+    timeout_s: float = 1800
 
     @property
     def backend_cls(self) -> type[Backend]:
@@ -27,7 +30,7 @@ class FileRendezvous(TorchConfig):
 class _FileBackend(Backend):
     share_cuda_visible_devices = True
 
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+    def on_start(self, worker_group: Any, backend_config: FileRendezvous) -> None:
         file, size = str(Path(backend_config.folder, uuid.uuid4().hex)), len(worker_group)
         ray.get(
             [worker_group.execute_single_async(rank, _join, backend_config, file, rank, size) for rank in range(size)]
@@ -35,7 +38,7 @@ class _FileBackend(Backend):
 
 
 def _join(config: FileRendezvous, file: str, rank: int, size: int) -> None:
-    timeout = timedelta(seconds=config.timeout_s)
-    dist.init_process_group(
-        config.backend, store=dist.FileStore(file, size), rank=rank, world_size=size, timeout=timeout
-    )
+    import torch.distributed as dist
+
+    store, timeout = dist.FileStore(file, size), timedelta(seconds=config.timeout_s)
+    dist.init_process_group(config.backend, store=store, rank=rank, world_size=size, timeout=timeout)

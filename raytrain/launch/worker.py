@@ -7,13 +7,15 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-import ray.train
-import torch
+import ray.train.torch
 
 from raytrain.config.plan import Plan
+from raytrain.core import devices
 from raytrain.core.errors import RaytrainError, user_traceback
 from raytrain.core.events import Event
 from raytrain.core.usercode import working_in
+from raytrain.engine.loop import train
+from raytrain.engine.rank_log import rank_log
 from raytrain.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -28,14 +30,10 @@ class RankFailure(Exception):
 
 
 def run_rank(plan: Plan, run: RunFolder, mailbox: Any) -> None:
-    # Imported here, because the driver and the controller also load this module and would wait for the engine.
-    from raytrain.engine.loop import train
-    from raytrain.engine.rank_log import rank_log
-
     context = ray.train.get_context()
     rank = context.get_world_rank()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(plan.degrees.workers), LOCAL_RANK=str(context.get_local_rank()))
-    torch.set_num_threads(plan.workers.threads)
+    devices.occupy(ray.train.torch.get_device(), plan.workers.threads)
     last_post = None
 
     def send(event: Event) -> None:

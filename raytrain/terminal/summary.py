@@ -30,7 +30,10 @@ def plan_rows(plan: Plan) -> Rows:
 
     batch = experiment.train.global_batch_size
     epochs = plan.steps * batch / data.train_samples
-    yield "Train", f"{counted(plan.steps, 'step')} of {counted(batch, 'sample')} ({epochs:.3g} epochs)"
+    yield (
+        "Train",
+        f"{counted(plan.steps, 'step')} of {counted(batch, 'sample')} ({round(epochs, 2) or 'under 0.01'} epochs)",
+    )
 
     device = workers.device_name if workers.gpu else f"CPU, {counted(workers.threads, 'thread')} each"
     schedule = f" ({plan.schedule})" if plan.stages else ""

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint docs bench
+
+demo: .venv/.installed
+	$(BIN)/raytrain submit experiments/quickstart.yaml
+
+test: .venv/.installed
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/.installed
+	$(BIN)/raytrain schema --markdown > docs/keys.md
+
+bench: .venv/.installed
+	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/python -m benchmarks.first_step
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,136 @@
+"""Training on forked gloo ranks. All but Ray is real: the plan, the engine, the record and the checkpoints."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+from raytrain.core import devices
+from raytrain.core.usercode import working_in
+from raytrain.data.prepare import prepare_data
+from raytrain.engine.loop import train
+from raytrain.planner.planning import make_plan
+from raytrain.planner.resources import this_machine
+from raytrain.runs.catalog import create_run, find_match
+from raytrain.runs.identity import identity_of
+from raytrain.runs.record import read_record
+from raytrain.runs.recorder import recording
+
+TIMEOUT_S = 300
+# Ranks fork from a process that has imported everything, but has run no threads and has not touched CUDA.
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(["torch._dynamo", __name__])
+
+
+class RankError(Exception):
+    pass
+
+
+@dataclass
+class Outcome:
+    run: object
+    plan: object
+    events: list
+    returned: list
+    """What `inspect` gave on each rank."""
+
+    def series(self, name):
+        return [line[name] for line in read_record(self.run.record_file) if name in line]
+
+    def tensors(self, prefix="", step=None):
+        folder = self.run.checkpoints.folder(step or self.run.checkpoints.steps()[-1]).local
+        stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        tensors = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in stored.items()}
+        dcp.load(tensors, checkpoint_id=folder, no_dist=True)
+        return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+    def weights(self):
+        return self.tensors("model.")
+
+
+def plan_of(experiment):
+    with working_in(experiment.working_dir):
+        return make_plan(experiment, prepare_data(experiment), this_machine())
+
+
+def train_on_ranks(experiment, *, inspect=None, fresh=True, compile_backend="aot_eager"):
+    plan = plan_of(experiment)
+    identity = identity_of(experiment, plan.data.fingerprint)
+    run = create_run(experiment, identity) if fresh else find_match(experiment, identity).run
+    events = []
+    with recording(plan, run, warn=print) as recorder:
+
+        def handle(event):
+            events.append(event)
+            recorder.handle(event)
+
+        arguments = (plan, run, inspect, compile_backend)
+        returned = on_ranks(plan.degrees.workers, _train, *arguments, handle=handle, gpu=plan.workers.gpu)
+    return Outcome(run, plan, events, returned)
+
+
+def _train(send, plan, run, inspect, compile_backend):
+    with working_in(plan.experiment.working_dir), torch.compiler.set_stance(force_backend=compile_backend):
+        training = train(plan, run, send)
+    return inspect(training) if inspect else None
+
+
+def on_ranks(count, function, *arguments, handle=None, gpu=False):
+    """Call `function(send, *arguments)` on each rank of a new process group, and give what each returned."""
+    with tempfile.TemporaryDirectory() as folder:
+        pipes = [_PROCESSES.Pipe(duplex=False) for _ in range(count)]
+        processes = [
+            _PROCESSES.Process(
+                target=_rank, args=(rank, count, folder, gpu, dict(os.environ), end, function, arguments)
+            )
+            for rank, (_, end) in enumerate(pipes)
+        ]
+        try:
+            for process, (_, end) in zip(processes, pipes, strict=True):
+                process.start()
+                end.close()
+            _listen([reader for reader, _ in pipes], handle)
+            return [torch.load(f"{folder}/returned-{rank}", weights_only=False) for rank in range(count)]
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def _listen(readers, handle):
+    deadline = time.monotonic() + TIMEOUT_S
+    while readers:
+        ready = wait(readers, deadline - time.monotonic())
+        assert ready, "the ranks hang"
+        for reader in ready:
+            kind, content = reader.recv()
+            if kind == "event":
+                handle(content)
+            elif kind == "error":
+                raise RankError(content)
+            else:
+                readers.remove(reader)
+
+
+def _rank(rank, count, folder, gpu, environment, pipe, function, arguments):
+    try:
+        os.environ.clear()
+        os.environ.update(environment)
+        devices.occupy(torch.device("cuda", rank) if gpu else torch.device("cpu"), threads=1)
+        store, timeout = dist.FileStore(f"{folder}/store", count), timedelta(seconds=TIMEOUT_S)
+        dist.init_process_group(
+            devices.collective_backend(gpu), store=store, rank=rank, world_size=count, timeout=timeout
+        )
+        torch.save(function(lambda event: pipe.send(("event", event)), *arguments), f"{folder}/returned-{rank}")
+        pipe.send(("done", None))
+    except BaseException:
+        pipe.send(("error", traceback.format_exc()))
+    time.sleep(TIMEOUT_S)  # until it is killed: the others may still be talking to it

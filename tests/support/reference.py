@@ -1,0 +1,77 @@
+"""The plain PyTorch loop that every layout must match: one process, the whole global batch, fp32."""
+
+import importlib
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from raytrain.core.blueprint import materialize
+from raytrain.models.build import build_model
+from tests.support import user_code
+
+TOLERANCE = 1e-5
+
+
+@dataclass
+class Reference:
+    losses: list = field(default_factory=list)
+    norms: list = field(default_factory=list)
+    weights: dict = field(default_factory=dict)
+    val_loss: float | None = None
+
+
+def named(config):
+    source, _, name = config.rpartition(":")
+    return getattr(user_code if source.endswith(".py") else importlib.import_module(source), name)
+
+
+def initial_model(experiment):
+    blueprint = build_model(experiment, data_vocab_size=None)
+    materialize(blueprint, [blueprint.module], torch.device("cpu"))
+    return blueprint.module.train()
+
+
+def mean_cross_entropy(output, labels):
+    logits = getattr(output, "logits", output)
+    return F.cross_entropy(logits.flatten(0, -2), labels.flatten())
+
+
+def run_reference(experiment, mean_loss=mean_cross_entropy):
+    """Needs `shuffle: false`, SGD and a constant rate. Only the model and its initial weights are raytrain's."""
+    model, size = initial_model(experiment), experiment.train.global_batch_size
+    data = named(experiment.data.type)(**experiment.data.args)
+    rows, val_rows = (data["train"], data["val"]) if isinstance(data, dict) else (data, [])
+    collate = named(experiment.data.collate) if experiment.data.collate else torch.utils.data.default_collate
+    optimizer = torch.optim.SGD(model.parameters(), experiment.optimizer.lr, experiment.optimizer.momentum)
+
+    def loss_of(samples):
+        batch = collate(samples)
+        if isinstance(batch, dict):
+            labels = batch.pop("labels", None)
+            return mean_loss(model(**batch), labels)
+        return mean_loss(model(batch[0]), batch[1])
+
+    reference = Reference()
+    for step in range(experiment.train.max_steps):
+        optimizer.zero_grad()
+        loss = loss_of([rows[index % len(rows)] for index in range(step * size, (step + 1) * size)])
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), experiment.train.max_grad_norm or float("inf"))
+        optimizer.step()
+        reference.losses.append(loss.item())
+        reference.norms.append(norm.item())
+    reference.weights = {name: weight.detach() for name, weight in model.named_parameters()}
+    if val_rows:
+        model.eval()
+        reference.val_loss = loss_of(val_rows).item()
+    return reference
+
+
+def assert_matches(outcome, reference):
+    assert outcome.series("train/loss") == pytest.approx(reference.losses, rel=TOLERANCE)
+    assert outcome.series("train/grad_norm") == pytest.approx(reference.norms, rel=TOLERANCE)
+    torch.testing.assert_close(outcome.weights(), reference.weights, rtol=TOLERANCE, atol=TOLERANCE)
+    if reference.val_loss is not None:
+        assert outcome.series("val/loss")[-1] == pytest.approx(reference.val_loss, rel=TOLERANCE)
