@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raytrain.api import submit
+    from raytrain.api import submit, verify
     from raytrain.config.loader import load
     from raytrain.config.problems import ExperimentError
     from raytrain.config.schema.experiment import Experiment
@@ -12,7 +12,17 @@ if TYPE_CHECKING:
     from raytrain.launch.outcomes import RunFailed
     from raytrain.runs.folder import Result
 
-__all__ = ["Experiment", "ExperimentError", "InputError", "RaytrainError", "Result", "RunFailed", "load", "submit"]
+__all__ = [
+    "Experiment",
+    "ExperimentError",
+    "InputError",
+    "RaytrainError",
+    "Result",
+    "RunFailed",
+    "load",
+    "submit",
+    "verify",
+]
 
 # Each is imported on first use, since every Ray process that touches raytrain runs this file.
 _HOMES = {
@@ -24,6 +34,7 @@ _HOMES = {
     "RunFailed": "launch.outcomes",
     "load": "config.loader",
     "submit": "api",
+    "verify": "api",
 }
 
 

@@ -1,7 +1,8 @@
-"""`raytrain.submit`, which the command line calls too."""
+"""`raytrain.submit` and `raytrain.verify`, which the command line calls too."""
 
 import sys
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from raytrain.config.schema.experiment import Experiment
 from raytrain.launch.view import View
@@ -9,6 +10,10 @@ from raytrain.runs.folder import Result
 from raytrain.terminal.output import Output
 from raytrain.terminal.progress import TerminalView
 from raytrain.terminal.summary import result_rows
+from raytrain.terminal.verdict import show_verdict
+
+if TYPE_CHECKING:
+    from raytrain.tools.verification import Verdict
 
 
 def submit(experiment: Experiment, *, fresh: bool = False, debug: bool = False, quiet: bool = False) -> Result:
@@ -33,3 +38,15 @@ def submit(experiment: Experiment, *, fresh: bool = False, debug: bool = False, 
     for label, text in result_rows(result, experiment):
         output.labelled(label, text)
     return result
+
+
+def verify(experiment: Experiment, *, steps: int = 3, quiet: bool = False) -> "Verdict":
+    """Take an experiment's first steps on its layout and in one plain process, and return how far they differ."""
+    from raytrain.launch import verify as launch  # imports torch
+
+    if quiet:
+        return launch.verify(experiment, View(), steps)
+    output = Output(sys.stdout)
+    verdict = launch.verify(experiment, TerminalView(output, live=False), steps)
+    show_verdict(verdict, output)
+    return verdict

@@ -34,6 +34,23 @@ def submit(
         emit(asdict(api.submit(load(*arguments), fresh=fresh, debug=debug)))
 
 
+def verify(
+    arguments: Files,
+    steps: Annotated[int, typer.Option(min=1, help="How many optimizer steps to compare.")] = 3,
+    as_json: Json = False,
+) -> None:
+    """Check that an experiment's layout computes what one plain process does. Writes no run.
+
+    Example: raytrain verify experiment.yaml parallel.tensor=2 parallel.sequence=true
+    """
+    from raytrain import api
+
+    with reporting(as_json) as emit:
+        verdict = api.verify(load(*arguments), steps=steps)
+        emit(asdict(verdict))
+    raise typer.Exit(0 if verdict.matches else 1)
+
+
 def validate(
     arguments: Files,
     show: Annotated[bool, typer.Option("--show", help="Print the resolved experiment as YAML.")] = False,

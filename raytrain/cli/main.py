@@ -8,7 +8,14 @@ import typer
 from raytrain.cli import experiments, runs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (experiments.init, experiments.validate, experiments.submit, runs.ui, experiments.schema):
+for command in (
+    experiments.init,
+    experiments.validate,
+    experiments.submit,
+    experiments.verify,
+    runs.ui,
+    experiments.schema,
+):
     app.command()(command)
 
 

@@ -28,7 +28,8 @@ def reporting(as_json: bool = False) -> Iterator[Callable[[Any], None]]:
 
     def emit(document: Any) -> None:
         if as_json:
-            print(json.dumps(document, indent=2), file=stdout, flush=True)
+            strict = json.loads(json.dumps(document), parse_constant=lambda _: None)  # JSON has no NaN
+            print(json.dumps(strict, indent=2), file=stdout, flush=True)
 
     try:
         with redirect_stdout(sys.stderr) if as_json else nullcontext():

@@ -79,7 +79,7 @@ def _alternatives(schema: dict[str, Any]) -> list[str]:
         case "array":
             length = f" of {schema['maxItems']}" if "maxItems" in schema else ""
             return [f"a list{length} (each {describe(schema['items'])})"]
-    values = schema.get("additionalProperties")
+    values = schema.get("additionalProperties") or next(iter(schema.get("patternProperties", {}).values()), None)
     return [f"a mapping (each value {describe(values)})" if isinstance(values, dict) and values else "a mapping"]
 
 

@@ -3,7 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from raytrain.config.schema.running import Parallel
+from raytrain.config.schema.running import Parallel, Schedule
+
+CHUNKED_SCHEDULES = ("interleaved", "zero_bubble", "zbv")
+ZERO_BUBBLE_SCHEDULES = ("zero_bubble", "zbv")
 
 
 @dataclass(frozen=True)
@@ -12,25 +15,55 @@ class Degrees:
 
     data: int = 1
     pipeline: int = 1
+    tensor: int = 1
+    shard: int = 1
+    """Of the data-parallel workers, how many share one copy of the weights."""
 
     @property
     def workers(self) -> int:
-        return self.data * self.pipeline
+        return self.data * self.pipeline * self.tensor
 
 
 def degrees(parallel: Parallel, workers: int | str) -> Degrees:
     """Resolve the `auto` degrees. If the stated ones do not divide `workers`, the product will differ from it."""
-    data, pipeline = (1 if degree == "auto" else degree for degree in (parallel.data, parallel.pipeline))
-    spare = max(1, workers // (data * pipeline)) if isinstance(workers, int) else 1
-    if parallel.data == "auto":
-        data = spare
-    elif parallel.pipeline == "auto":
-        pipeline = spare
-    return Degrees(data, pipeline)
+    stated = {"data": parallel.data, "pipeline": parallel.pipeline, "tensor": parallel.tensor}
+    group = 1 if isinstance(parallel.shard, bool | str) else parallel.shard
+    least = {"data": group, "pipeline": 1, "tensor": 1}
+    sizes = {axis: least[axis] if size == "auto" else int(size) for axis, size in stated.items()}
+    free = next((axis for axis, size in stated.items() if size == "auto"), None)
+    if free and isinstance(workers, int):
+        sizes[free] = max(1, workers // math.prod(size for axis, size in sizes.items() if axis != free))
+    return Degrees(**sizes, shard=sizes["data"] if parallel.shard is True else group)
 
 
-def fewest_microbatches(parallel: Parallel, pipeline: int) -> int:
-    return 1 if parallel.schedule == "gpipe" else pipeline
+def schedule_of(parallel: Parallel) -> Schedule:
+    return "1f1b" if parallel.schedule == "auto" else parallel.schedule
+
+
+def stage_count(parallel: Parallel, pipeline: int) -> int:
+    if pipeline == 1:
+        return 1
+    if parallel.chunks != "auto":
+        return pipeline * parallel.chunks
+    if parallel.schedule not in CHUNKED_SCHEDULES:
+        return pipeline
+    implied = 0 if parallel.split == "auto" or parallel.schedule == "zbv" else math.ceil(len(parallel.split) / pipeline)
+    return pipeline * max(2, implied)
+
+
+def rank_of_stage(stage: int, pipeline: int, schedule: Schedule) -> int:
+    """Stages go round the workers, except under `zbv`, where they go out and come back."""
+    lap, place = divmod(stage, pipeline)
+    return pipeline - 1 - place if schedule == "zbv" and lap % 2 else place
+
+
+def microbatch_need(schedule: Schedule, pipeline: int, microbatches: int) -> str | None:
+    """What the schedule needs, if it cannot run this many microbatches."""
+    if schedule in ("interleaved", "zero_bubble") and microbatches % pipeline:
+        return f"a multiple of {pipeline} microbatches"
+    if schedule in ("1f1b", "zbv") and microbatches < pipeline:
+        return f"at least {pipeline} microbatches"
+    return None
 
 
 def divisors(number: int) -> list[int]:

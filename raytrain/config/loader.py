@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from raytrain.config.problems import ExperimentError, Problem
 from raytrain.config.rules import Conflict, conflicts
 from raytrain.config.schema.base import RelativeToFile
 from raytrain.config.schema.experiment import Experiment, Source
-from raytrain.config.tree import Node, dotted, undotted
+from raytrain.config.tree import KeyPath, Node, dotted, undotted
 from raytrain.config.validation import validate
 from raytrain.core.errors import InputError
 from raytrain.core.files import glob_matches
@@ -66,6 +67,17 @@ def refusal(experiment: Experiment, *found: Conflict) -> ExperimentError:
     return ExperimentError(locate(found, experiment.source.tree))
 
 
+@contextmanager
+def blaming(experiment: Experiment, key: str) -> Iterator[None]:
+    """Give bad input found within the block the file and line of the key that it comes from."""
+    try:
+        yield
+    except ExperimentError:
+        raise
+    except InputError as error:
+        raise refusal(experiment, Conflict((key,), experiment.redact(str(error)))) from None
+
+
 def locate(found: Iterable[Conflict], tree: Node | None) -> list[Problem]:
     problems = []
     for conflict in found:
@@ -84,7 +96,7 @@ def _is_override(argument: str) -> bool:
     return re.match(r"[^=/]*=", argument) is not None and not is_file(Path(argument))
 
 
-def _path_leaves(tree: Node) -> Iterator[tuple[tuple[str | int, ...], Node]]:
+def _path_leaves(tree: Node) -> Iterator[tuple[KeyPath, Node]]:
     values: Mapping[str, Any] = tree.plain()
     for path, node in tree.leaves():
         key = key_at(path, values)
@@ -98,8 +110,7 @@ def _anchor_paths(tree: Node) -> Node:
         written = node.text or node.value
         scheme = "sqlite:///" if written.startswith("sqlite:///") else ""
         location = written.removeprefix(scheme)
-        is_path = {"type": code_file(written), "collate": code_file(written), "tracking_uri": scheme}
-        if not location or "://" in location or not is_path.get(str(path[-1]), True):
+        if not location or "://" in location or not _names_a_path(path, written, node.origin.folder):
             continue
         absolute = scheme + os.path.normpath(node.origin.folder / expand_home(location))
         template = node.template
@@ -107,6 +118,18 @@ def _anchor_paths(tree: Node) -> Node:
             template = f"{node.origin.folder}/{template}"
         tree = tree.edited(path, Node(absolute, node.origin, template=template))
     return tree
+
+
+def _names_a_path(path: KeyPath, written: str, folder: Path) -> bool:
+    match path:
+        case (*_, "type" | "collate") if path[:2] != ("model", "config"):
+            return code_file(written) is not None
+        case (*_, "tracking_uri"):
+            return written.startswith("sqlite:///")
+        case ("model", *inner):  # otherwise a Hugging Face id, or a value within `config`
+            is_explicit = written.startswith((".", "/", "~"))
+            return len(inner) == 1 and (is_explicit or os.path.exists(folder / written))  # noqa: PTH110
+    return True
 
 
 def _missing_code(tree: Node) -> Iterator[Conflict]:

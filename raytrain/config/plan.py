@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from raytrain.config.layout import Degrees
+from raytrain.config.layout import Degrees, schedule_of
 from raytrain.config.schema.experiment import Experiment
-from raytrain.config.schema.running import Precision, Schedule
+from raytrain.config.schema.running import Precision, Schedule, TensorStyle
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,35 @@ class DataSummary:
 
 @dataclass(frozen=True)
 class Stage:
+    begins: str
+    """The module before whose first call the previous stage ends."""
     modules: tuple[str, ...]
+    """What it calls, in order."""
+    tensors: tuple[str, ...]
+    """The weights and buffers that it holds besides those of its modules."""
     parameters: int
+    rank: int
+    """Its worker's place along the pipeline axis."""
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    schedule: Schedule
+    stages: tuple[Stage, ...]
+    opaque: tuple[str, ...] | None
+    """For a traced model, the modules that the trace calls whole. None for a chain, which needs no tracing."""
+
+    @property
+    def starts(self) -> list[str]:
+        return [stage.begins for stage in self.stages[1:]]
+
+
+@dataclass(frozen=True)
+class TensorSplit:
+    styles: dict[str, TensorStyle]
+    """By the modules' full names."""
+    sequence_blocks: tuple[str, ...]
+    """The modules within which the sequence is split too."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +61,7 @@ class Workers:
     resources: dict[str, float]
     """What each reserves from Ray."""
     device_name: str
+    backend: str
 
 
 @dataclass(frozen=True)
@@ -45,14 +73,16 @@ class Plan:
     """Unknown for a user's model that cannot be built without allocating it."""
     workers: Workers
     degrees: Degrees
-    schedule: Schedule
-    stages: tuple[Stage, ...]
-    """Empty without a pipeline."""
+    pipeline: Pipeline | None
+    tensor: TensorSplit | None
     micro_batch_size: int
     precision: Precision
     compile: bool
     compile_reason: str
     loader_processes: int
+    cautions: tuple[str, ...]
+    """Settings that do less on this layout than their names suggest."""
+    dropout: bool = True
 
     @property
     def microbatches(self) -> int:
@@ -60,10 +90,17 @@ class Plan:
 
     def choices(self) -> dict[str, Any]:
         """What the keys that may be `auto` came to."""
+        stages = self.pipeline.stages if self.pipeline else ()
         return {
             "parallel.data": self.degrees.data,
             "parallel.pipeline": self.degrees.pipeline,
-            "parallel.schedule": self.schedule,
+            "parallel.tensor": self.degrees.tensor,
+            "parallel.shard": self.degrees.shard > 1 and self.degrees.shard,
+            "parallel.sequence": bool(self.tensor and self.tensor.sequence_blocks),
+            "parallel.schedule": schedule_of(self.experiment.parallel),
+            "parallel.chunks": len(stages) // self.degrees.pipeline or 1,
+            "parallel.split": self.pipeline.starts if self.pipeline else [],
+            "parallel.backend": self.workers.backend,
             "parallel.micro_batch_size": self.micro_batch_size,
             "performance.precision": self.precision,
             "performance.compile": self.compile,

@@ -58,7 +58,7 @@ def _section(path: str, section: Schema, definitions: Schema) -> Iterator[str]:
         yield from ["", "| Key | Takes | Default | Meaning |", "|---|---|---|---|"]
     for name, key in plain.items():
         default = "required" if name in section.get("required", []) else _default(key)
-        yield f"| `{path}{name}` | {describe(key)} | {default} | {key['description']} |"
+        yield f"| `{path}{name}` | {describe(key)} | {default} | {' '.join(key['description'].split())} |"
     for name, variants in nested.items():
         yield from ["", f"## `{path}{name}`", "", section["properties"][name]["description"]]
         for variant in variants:

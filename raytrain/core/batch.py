@@ -1,7 +1,7 @@
 """Samples stacked along a first dimension, as the data hands them to the model."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -61,12 +61,29 @@ class Batch:
         return Batch(self.size, *map_tensors(change, (self.args, self.kwargs, self.target)))
 
 
+def has_labels(target: Any) -> bool:
+    """Whether a target is a tensor of class numbers, among which `IGNORE` may stand."""
+    return isinstance(target, Tensor) and target.dtype.is_signed and not target.is_floating_point()
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     """The tensors within nested tuples, lists and mappings, in order."""
-    if isinstance(value, Mapping | tuple | list):
-        items = value.values() if isinstance(value, Mapping) else value
-        return [tensor for item in items for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
+    return [leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
+
+
+def leaves_of(value: Any) -> list[Any]:
+    if (named := _fields(value)) is not None:
+        value = list(named.values())
+    return [leaf for item in value for leaf in leaves_of(item)] if isinstance(value, tuple | list) else [value]
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    """The named parts of a mapping or a dataclass. The outputs of transformers models are both."""
+    if isinstance(value, Mapping):
+        return value
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in fields(value) if field.init}
+    return None
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
@@ -75,10 +92,10 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
 
 def map_leaves(change: Callable[[Any], Any], value: Any, *, into_lists: bool = True) -> Any:
     """Apply `change` to what nested mappings, tuples and lists hold."""
-    if isinstance(value, Mapping):
-        changed = {key: map_leaves(change, item, into_lists=into_lists) for key, item in value.items()}
-        # The outputs of transformers models are mappings and dataclasses at once.
-        return type(value)(**changed) if is_dataclass(value) else changed
+    if (named := _fields(value)) is not None:
+        changed = {key: map_leaves(change, item, into_lists=into_lists) for key, item in named.items()}
+        kind: Any = type(value)
+        return kind(**changed) if is_dataclass(value) else changed
     if isinstance(value, tuple) or (into_lists and isinstance(value, list)):
         items = [map_leaves(change, item, into_lists=into_lists) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

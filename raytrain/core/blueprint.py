@@ -1,10 +1,13 @@
 """A model, with what the parallel layer must know to spread it over workers."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Size, Tensor, nn
+
+from raytrain.core.batch import Batch
+from raytrain.core.module_tensors import ModuleTensors
 
 
 @dataclass(frozen=True)
@@ -17,24 +20,38 @@ class Blueprint:
     Such a module's buffers are filled by its submodules' `reset_buffers()`.
     """
 
-    chain: tuple[str, ...] = ()
-    """The submodules that the forward pass runs one after another, each on the last one's output."""
-
     blocks: tuple[str, ...] = ()
-    """The repeated layers. They are compiled one by one, so that they share a graph, and stages begin at them."""
+    """The repeated layers: the units of sharding, recomputation and compilation."""
 
+    chain: tuple[str, ...] = ()
+    """If the forward pass only runs submodules one after another, each on the last one's output: those."""
 
-def materialize(blueprint: Blueprint, parts: Sequence[nn.Module], device: torch.device) -> None:
-    """Give some parts of the model their initial values, on the device."""
-    held = nn.ModuleList(parts)
-    if blueprint.initial_value:
-        wanted = set(held.parameters())
-        for name, weight in blueprint.module.named_parameters():
-            if weight in wanted:
-                value = blueprint.initial_value(name, weight.shape).to(device)
-                # Swapping keeps the object, and with it every tie to this weight.
-                torch.utils.swap_tensors(weight, nn.Parameter(value, weight.requires_grad))
-        for module in held.modules():
+    tensor_plan: Mapping[str, str] = field(default_factory=dict)
+    """How tensor parallelism splits it, in the form of `parallel.tensor_plan`."""
+
+    attention_heads: tuple[int, ...] = ()
+    """The head counts that the tensor-parallel degree must divide."""
+
+    adapt: Callable[[Batch], Batch] = lambda batch: batch
+    """Adds the inputs that the model needs and the data does not have."""
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.initial_value is not None
+
+    def initial(self, name: str, tensor: Tensor) -> Tensor:
+        """The whole initial value of one of the module's parameters or buffers."""
+        return self.initial_value(name, tensor.shape) if self.initial_value and tensor.is_meta else tensor.detach()
+
+    def fill_buffers(self) -> None:
+        for module in self.module.modules() if self.is_built_in else ():
             if reset_buffers := getattr(module, "reset_buffers", None):
                 reset_buffers()
-    held.to(device)
+
+    def whole(self, device: torch.device) -> nn.Module:
+        """The module with all its initial values, on one device."""
+        self.fill_buffers()
+        tensors = ModuleTensors(self.module)
+        for name in tensors:
+            tensors.assign(name, self.initial(name, tensors[name]).to(device))
+        return self.module

@@ -14,7 +14,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-_AUTOCAST_TYPES = {"bf16": torch.bfloat16}
+from raytrain.core.seeds import derive_seed
+
+_LONGEST_UNFUSED_ATTENTION = 256
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -24,20 +27,25 @@ class Hardware:
     name: str
     fast_bf16: bool
     can_compile: bool
+    backends: tuple[str, ...] = ("gloo", "nccl")
+    """The collective libraries that its build of torch has."""
 
 
 def describe_hardware(gpu: bool) -> Hardware:
+    backends = tuple(name for name in ("gloo", "nccl", "ucc") if torch.distributed.is_backend_available(name))
     if gpu:
         return Hardware(
             name=torch.cuda.get_device_name(),
             fast_bf16=torch.cuda.get_device_capability()[0] >= 8,
             can_compile=importlib.util.find_spec("triton") is not None and _has_program("CC", "gcc"),
+            backends=backends,
         )
     features = torch.cpu.get_capabilities()
     return Hardware(
         name=str(features.get("cpu_name") or "CPU"),
         fast_bf16=any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "sve_bf16")),
         can_compile=_has_program("CXX", "clang++" if sys.platform == "darwin" else "g++"),
+        backends=backends,
     )
 
 
@@ -58,7 +66,7 @@ def count_cores() -> int:
     return cores
 
 
-def collective_backend(gpu: bool) -> str:
+def default_backend(gpu: bool) -> str:
     return "nccl" if gpu else "gloo"
 
 
@@ -67,7 +75,8 @@ def worker_environment(gpu: bool, threads: int) -> dict[str, str]:
     variables = {"OMP_NUM_THREADS": str(threads)}
     if not gpu and sys.platform == "linux":
         # glibc hands large freed blocks back to the kernel, so each step would fault its activations in again.
-        variables |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+        # Only its main arena can keep them, and Ray trains in another thread, which would get an arena of its own.
+        variables |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
     return variables
 
 
@@ -86,6 +95,17 @@ def allow_tf32(device: torch.device, allowed: bool) -> None:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
 
 
+def choose_attention_kernel(device: torch.device, precision: str, length: int) -> None:
+    """Without AMX, the CPU's fused bf16 attention takes up to three times as long as plain matrix products do.
+
+    Their memory grows with the square of the length, so they are used for short sequences only.
+    """
+    is_slow = device.type == "cpu" and precision == "bf16" and not torch.cpu.get_capabilities().get("amx_bf16")
+    unfused = is_slow and 0 < length <= _LONGEST_UNFUSED_ATTENTION
+    torch.backends.cuda.enable_flash_sdp(not unfused)  # these two govern the CPU's kernels as well
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(unfused)
+
+
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
     dtype = _AUTOCAST_TYPES.get(precision)
     return torch.autocast(device.type, dtype, enabled=dtype is not None)
@@ -100,9 +120,54 @@ def seed_generators(seed: int, device: torch.device | None = None) -> None:
     """Seed Python's, NumPy's and torch's global generators. `torch.manual_seed` is too slow to call per sample."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
+    seed_torch(seed, device)
+
+
+def seed_torch(seed: int, device: torch.device | None) -> None:
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type == "cuda":
         torch.cuda.manual_seed(seed)
+
+
+def generator_state(device: torch.device) -> list[int]:
+    return (torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()).tolist()
+
+
+def branch_generator(stream: int, device: torch.device) -> None:
+    """Move torch's generator on to a new seed, which ranks share if they name the same stream.
+
+    Ranks that began with one seed and branch equally often can always meet again, whatever they drew in between: the
+    seed's upper half counts the branchings alone. Being part of the generator's state, it also survives recomputation.
+    """
+    trunk = derive_seed(torch.initial_seed() >> 32) >> 32
+    seed_torch(trunk << 32 | derive_seed(trunk, stream) % 2**32, device)
+
+
+def squared_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
+    if tensors[0].is_cuda:
+        return torch.nn.utils.get_total_norm(tensors).double().square()
+    # On a CPU, torch's norm adds in a few running sums, and loses digits on large tensors. A dot product does not.
+    return torch.stack([torch.dot(part, part).double() for t in tensors for part in t.flatten().split(1 << 20)]).sum()
+
+
+def host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy in the host's memory, pinned if a GPU will read and write it."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda).copy_(tensor.detach())
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def attention_kernels() -> set[object]:
+    aten = torch.ops.aten
+    return {
+        aten._scaled_dot_product_flash_attention_for_cpu.default,
+        aten._scaled_dot_product_flash_attention.default,
+        aten._scaled_dot_product_efficient_attention.default,
+        aten._scaled_dot_product_cudnn_attention.default,
+    }
 
 
 def peak_memory_bytes(device: torch.device) -> int:

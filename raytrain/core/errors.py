@@ -38,3 +38,11 @@ def _is_users(filename: str) -> bool:
         and not path.is_relative_to(standard_library)
         and not {"site-packages", "dist-packages"} & set(path.parts)
     )
+
+
+def model_line(error: BaseException | None = None) -> str | None:
+    """The innermost line of a model's code on the error's way, or else on the present stack."""
+    frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
+    start = next((index for index, frame in enumerate(frames) if frame.name == "forward"), len(frames))
+    in_model = [frame for frame in frames[start:] if _is_users(frame.filename) or "modeling_" in frame.filename]
+    return f"{in_model[-1].filename}:{in_model[-1].lineno}:\n    {in_model[-1].line}" if in_model else None

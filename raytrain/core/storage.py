@@ -28,8 +28,13 @@ class Location:
         return type(self)(self.root, (*self.parts, name))
 
     def __str__(self) -> str:
+        return mask_credentials(self.uri)
+
+    @property
+    def uri(self) -> str:
+        """The path or URI, credentials and all."""
         base, mark, query = self.root.partition("?") if "://" in self.root else (self.root, "", "")
-        return mask_credentials("/".join([base.rstrip("/"), *self.parts]) + mark + query)
+        return "/".join([base.rstrip("/"), *self.parts]) + mark + query
 
     @property
     def name(self) -> str:

@@ -41,31 +41,37 @@ class Batches:
             length = self._source.length_at(step)
             return map_tensors(lambda sequence: sequence[:length], sample)
 
-        batch = self._slice("train", range((step - 1) * self._size, step * self._size), sample_at)
-        assert batch is not None
-        return batch
+        return self._slice("train", range((step - 1) * self._size, step * self._size), sample_at)
 
-    def val(self, number: int) -> Batch | None:
-        """The last batch may be short, and leave this rank without samples."""
-        positions = range(number * self._size, min((number + 1) * self._size, self.val_samples))
-        return self._slice("val", positions, self._source.val.__getitem__)
+    def val(self, number: int) -> Batch:
+        """The last batch may be short. If that leaves this rank nothing, it gets a stand-in that must not count."""
+        return self._slice("val", self._val_positions(number), self._source.val.__getitem__)
 
-    def _slice(self, split: str, positions: range, sample_at: Callable[[int], Any]) -> Batch | None:
-        share = math.ceil(len(positions) / self._ranks)
-        start, stop = self._rank * share, (self._rank + 1) * share
-        if start >= len(positions):
-            return None
+    def val_share(self, number: int) -> tuple[int, int]:
+        """How many samples of a validation batch this rank has, and the most that any rank has."""
+        samples = len(self._val_positions(number))
+        return len(self._own_rows(samples)), math.ceil(samples / self._ranks)
+
+    def _val_positions(self, number: int) -> range:
+        return range(number * self._size, min((number + 1) * self._size, self.val_samples))
+
+    def _own_rows(self, samples: int) -> range:
+        share = math.ceil(samples / self._ranks)
+        return range(samples)[self._rank * share : (self._rank + 1) * share]
+
+    def _slice(self, split: str, positions: range, sample_at: Callable[[int], Any]) -> Batch:
+        rows = self._own_rows(len(positions)) or range(1)
 
         def load(position: int) -> Any:
             self._seed_user_code(split, "sample", position)
             return sample_at(position)
 
         if self._collate is None:
-            return _stack([load(position) for position in positions[start:stop]])
+            return _stack([load(position) for position in positions[rows.start : rows.stop]])
         # What a collate function makes of a sample may depend on the others, through padding or mixing.
         samples = [load(position) for position in positions]
         self._seed_user_code(split, "collate", positions.start)
-        return _as_batch(self._collate(samples), len(samples)).rows(start, stop)
+        return _as_batch(self._collate(samples), len(samples)).rows(rows.start, rows.stop)
 
     def _seed_user_code(self, *purpose: str | int) -> None:
         if self.runs_user_code:

@@ -13,7 +13,7 @@ from raytrain.core.batch import Batch
 from raytrain.data.batches import Batches
 
 _AHEAD = 2
-Load = Callable[[int], Batch | None]
+Load = Callable[[int], Batch]
 
 
 @dataclass(frozen=True)
@@ -37,16 +37,16 @@ class Loader:
             loaded = (load(number) for number in numbers)
         else:
             loaded = _in_thread(load, numbers, pin)
-        return (batch.to(self.device) for batch in loaded if batch is not None)
+        return (batch.to(self.device) for batch in loaded)
 
 
-def _in_thread(load: Load, numbers: range, pin: bool) -> Generator[Batch | None]:
-    def prepare(number: int) -> Batch | None:
+def _in_thread(load: Load, numbers: range, pin: bool) -> Generator[Batch]:
+    def prepare(number: int) -> Batch:
         batch = load(number)
-        return batch.pin_memory() if batch and pin else batch
+        return batch.pin_memory() if pin else batch
 
     with ThreadPoolExecutor(max_workers=1, thread_name_prefix="prefetch") as thread:
-        pending: deque[Future[Batch | None]] = deque()
+        pending: deque[Future[Batch]] = deque()
         for number in numbers:
             pending.append(thread.submit(prepare, number))
             if len(pending) > _AHEAD:
@@ -54,15 +54,15 @@ def _in_thread(load: Load, numbers: range, pin: bool) -> Generator[Batch | None]
         yield from (future.result() for future in pending)
 
 
-class _Numbered(Dataset[Batch | None]):
+class _Numbered(Dataset[Batch]):
     def __init__(self, load: Load) -> None:
         self._load = load
 
-    def __getitem__(self, number: int) -> Batch | None:
+    def __getitem__(self, number: int) -> Batch:
         return self._load(number)
 
 
-def _in_processes(load: Load, numbers: range, processes: int, pin: bool) -> Generator[Batch | None]:
+def _in_processes(load: Load, numbers: range, processes: int, pin: bool) -> Generator[Batch]:
     yield from DataLoader(
         _Numbered(load),
         sampler=numbers,

@@ -4,13 +4,12 @@ import hashlib
 import os
 from pathlib import Path
 
-from raytrain.config.loader import refusal
+from raytrain.config.loader import blaming
 from raytrain.config.plan import DataSummary
-from raytrain.config.rules import Conflict
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.learning import SyntheticData, TextData, UserData
 from raytrain.config.tree import flatten
-from raytrain.core.errors import InputError, RaytrainError, user_traceback
+from raytrain.core.errors import RaytrainError, user_traceback
 from raytrain.core.files import find_files
 from raytrain.core.storage import Location
 from raytrain.data.batches import Batches
@@ -20,11 +19,8 @@ from raytrain.data.sources import Source, open_source
 
 def prepare_data(experiment: Experiment) -> DataSummary:
     """Fill the token cache, and load a first batch so that data that cannot work fails here."""
-    try:
+    with blaming(experiment, "data.path" if isinstance(experiment.data, TextData) else "data.type"):
         return _prepare(experiment)
-    except InputError as error:
-        key = "data.path" if isinstance(experiment.data, TextData) else "data.type"
-        raise refusal(experiment, Conflict((key,), str(error))) from None
 
 
 def _prepare(experiment: Experiment) -> DataSummary:

@@ -87,10 +87,13 @@ class RandomTokens:
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        generator = np.random.default_rng([self.seed, index])
-        tokens = torch.from_numpy(generator.integers(self.config.vocab_size, size=self.config.seq_len + 1))
-        return tokens[:-1], tokens[1:]
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor] | dict[str, Tensor]:
+        generator, length = np.random.default_rng([self.seed, index]), self.config.seq_len
+        tokens = torch.from_numpy(generator.integers(self.config.vocab_size, size=length + 1))
+        if not self.config.attention_mask:
+            return tokens[:-1], tokens[1:]
+        present = torch.arange(length) <= int(generator.integers(length // 2, length))
+        return {"input_ids": tokens[:-1], "attention_mask": present.long(), "labels": tokens[1:].where(present, IGNORE)}
 
 
 def _synthetic_source(config: SyntheticData, seed: int) -> Source:

@@ -50,7 +50,7 @@ class CharTokenizer:
     def encode(self, text: str) -> Tokens:
         tokens = self._token_of[_code_points(text)]
         if (tokens < 0).any():
-            raise InputError(f"the character {text[int(tokens.argmin())]!r} does not occur in the data.")
+            raise InputError(f"the character {text[int(tokens.argmin())]!r} does not occur in the data. Leave it out.")
         return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:

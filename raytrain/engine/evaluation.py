@@ -1,16 +1,17 @@
-"""The validation loss: every sample counts once, with no padding rows."""
+"""The validation loss: every sample counts once."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from raytrain.core.batch import Batch
 from raytrain.engine.objective import Totals, loss_metrics
 from raytrain.engine.training import Training
+from raytrain.models.modes import evaluation_mode
 
 
 class Evaluation:
@@ -26,28 +27,20 @@ class Evaluation:
 
 
 def evaluate(training: Training) -> dict[str, float]:
-    totals = Totals()
+    model, size, totals = training.parallel_model, training.plan.micro_batch_size, Totals()
 
-    def score(microbatches: Sequence[Batch], number: int, output: Any) -> Tensor:
-        terms = training.objective.terms(output, microbatches[number].target)
-        totals.add(terms)
-        return next(iter(terms.values())).total
+    def score(counted: Sequence[Batch], number: int, output: Any) -> Tensor:
+        if number < len(counted):
+            totals.add(training.objective.terms(output, counted[number].target))
+        return torch.zeros(())
 
-    training.parallel_model.share_buffers()
+    model.share_buffers()
     # Compiled code would be compiled anew for this mode, and again for the last, shorter batch.
-    with torch.no_grad(), _eval_mode(training.model), torch.compiler.set_stance("force_eager"):
-        for batch in training.loader.val():
-            microbatches = batch.split(training.plan.micro_batch_size)
-            training.parallel_model.executor.forward(microbatches, partial(score, microbatches))
+    with torch.no_grad(), evaluation_mode(training.model), torch.compiler.set_stance("force_eager"):
+        for number, batch in enumerate(training.loader.val()):
+            own, most = training.loader.batches.val_share(number)
+            counted = batch.split(size) if own else []
+            # A rank with fewer samples still has to take part when the others gather its shards.
+            idle = [batch.rows(0, 1)] * (math.ceil(most / size) - len(counted))
+            model.forward([*counted, *idle], partial(score, counted))
     return loss_metrics("val", totals.means(training.mesh))
-
-
-@contextmanager
-def _eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode

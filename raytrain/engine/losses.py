@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raytrain.config.schema.base import UserCode
+from raytrain.config.schema.learning import Loss
 from raytrain.core import usercode
 from raytrain.core.batch import IGNORE, map_tensors
 from raytrain.core.errors import InputError
@@ -20,19 +21,36 @@ UNNAMED = "loss"
 
 
 def cross_entropy(output: Any, target: Any) -> Terms:
-    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
-    if not isinstance(logits, Tensor) or not isinstance(target, Tensor):
-        raise InputError(
-            "loss: cross_entropy needs a tensor of logits from the model, and one of labels from the data. "
-            "For another task, name your own loss as `loss: {type: file.py:name}`."
-        )
+    logits = _logits(output, target)
     if logits.shape[:-1] == target.shape:
         logits, target = logits.flatten(0, -2), target.flatten()
     labels = target.float() if target.is_floating_point() else target.long()
     return {UNNAMED: F.cross_entropy(logits.float(), labels, ignore_index=IGNORE, reduction="none")}
 
 
-def user_loss(config: UserCode, device: torch.device) -> LossFunction:
+def build_loss(config: Loss, device: torch.device) -> LossFunction:
+    return _user_loss(config, device) if isinstance(config, UserCode) else cross_entropy
+
+
+def split_cross_entropy(split: Callable[[Tensor, Tensor], Tensor], output: Any, target: Any) -> Terms:
+    """Cross-entropy where each tensor-parallel rank has the logits of some classes."""
+    logits = _logits(output, target)
+    if logits.shape[:-1] != target.shape or target.is_floating_point():
+        raise InputError("loss: split logits need one class label for each. Plan that layer as `column_gather`.")
+    return {UNNAMED: split(logits.flatten(0, -2), target.flatten().long())}
+
+
+def _logits(output: Any, target: Any) -> Tensor:
+    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+    if not isinstance(logits, Tensor) or not isinstance(target, Tensor):
+        raise InputError(
+            "loss: cross_entropy needs a tensor of logits from the model, and one of labels from the data. "
+            "For another task, name your own loss as `loss: {type: file.py:name}`."
+        )
+    return logits
+
+
+def _user_loss(config: UserCode, device: torch.device) -> LossFunction:
     """`type` names the loss itself, with `args` after `(output, target)`, or else a class or factory that makes it."""
     named = usercode.resolve(config.type)
     is_loss = not inspect.isclass(named) and usercode.takes_inputs(named, config.args, count=2)

@@ -45,6 +45,8 @@ class StepMetrics:
                 "perf/peak_memory_bytes": max(mesh.world.gather(devices.peak_memory_bytes(mesh.device))),
             }
         )
+        if training.loss_scale:
+            training.log({"train/loss_scale": training.loss_scale.value})
         self._steps = self._tokens = 0
         _stop_if_diverged(training)
 
@@ -52,7 +54,8 @@ class StepMetrics:
 def _stop_if_diverged(training: Training) -> None:
     """All ranks see the same two numbers, so they stop together, before this step's checkpoint."""
     loss, norm = training.metrics["train/loss"], training.metrics["train/grad_norm"]
-    if not math.isfinite(loss + norm):
+    was_skipped = training.loss_scale is not None and training.loss_scale.value >= 1
+    if not math.isfinite(loss) or not (math.isfinite(norm) or was_skipped):
         raise RaytrainError(
             f"Training has diverged: at step {training.step} the loss is {loss:g} and the gradient norm {norm:g}. "
             "Lower optimizer.lr, or set lr_scheduler.warmup or train.max_grad_norm."

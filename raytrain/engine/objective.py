@@ -5,8 +5,9 @@ by a nominal count that keeps gradients at their usual size, and the gradient is
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,33 +15,32 @@ from torch import Tensor
 
 from raytrain.config.plan import Plan
 from raytrain.config.schema.base import UserCode
-from raytrain.core.batch import IGNORE, Batch
+from raytrain.core.batch import IGNORE, Batch, has_labels
 from raytrain.core.errors import InputError
-from raytrain.engine.losses import UNNAMED, cross_entropy, user_loss
+from raytrain.engine.losses import UNNAMED, build_loss, split_cross_entropy
 from raytrain.parallel.mesh import Mesh
 
 
 class Objective:
-    def __init__(self, plan: Plan, mesh: Mesh) -> None:
+    def __init__(self, plan: Plan, mesh: Mesh, split_loss: Callable[[Tensor, Tensor], Tensor] | None) -> None:
         config = plan.experiment.loss
         self.mesh = mesh
         self.nominal_count = plan.experiment.train.global_batch_size * max(plan.data.tokens_per_sample, 1)
         self._may_have_several_terms = isinstance(config, UserCode)
-        if isinstance(config, UserCode):
-            self._loss = user_loss(config, mesh.device)
-        else:
-            self._loss = torch.compile(cross_entropy) if plan.compile else cross_entropy
+        self._loss = partial(split_cross_entropy, split_loss) if split_loss else build_loss(config, mesh.device)
+        if plan.compile and not isinstance(config, UserCode):
+            self._loss = torch.compile(self._loss)
 
     def terms(self, output: Any, target: Any) -> dict[str, "Term"]:
         return {name: Term.of(values, target) for name, values in self._loss(output, target).items()}
 
-    def tally(self, microbatches: Sequence[Batch]) -> "Tally":
+    def tally(self, microbatches: Sequence[Batch], loss_scale: float) -> "Tally":
         targets = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
         if self._may_have_several_terms:
             for microbatch in microbatches:
-                targets += _present(microbatch.target).sum() if _has_labels(microbatch.target) else 0
+                targets += _present(microbatch.target).sum() if has_labels(microbatch.target) else 0
             self.mesh.data.sum(targets)
-        return Tally(self, microbatches, targets)
+        return Tally(self, microbatches, targets, loss_scale)
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,10 @@ class Term:
 
     @classmethod
     def of(cls, values: Tensor, target: Any) -> "Term":
-        if _has_labels(target) and values.numel() == target.numel():
+        if has_labels(target) and values.numel() == target.numel():
             present = _present(target)
             return cls(values.flatten().where(present, 0).sum(), present.sum(), follows_labels=True)
         return cls(values.sum(), torch.full((), values.numel(), device=values.device), follows_labels=False)
-
-
-def _has_labels(target: Any) -> bool:
-    return isinstance(target, Tensor) and target.dtype.is_signed and not target.is_floating_point()
 
 
 def _present(labels: Tensor) -> Tensor:
@@ -83,7 +79,8 @@ class Totals:
         """Each term's mean over all ranks, of which some may have scored nothing."""
         sums: dict[str, float] = {}
         counts: dict[str, float] = {}
-        for totals in mesh.world.gather({name: pair.tolist() for name, pair in self._totals.items()}):
+        own = {name: pair.tolist() for name, pair in self._totals.items() if mesh.tensor.rank == 0}
+        for totals in mesh.world.gather(own):
             for name, (total, count) in totals.items():
                 sums[name], counts[name] = sums.get(name, 0) + total, counts.get(name, 0) + count
         return {name: total / max(counts[name], 1) for name, total in sums.items()}
@@ -97,10 +94,13 @@ def loss_metrics(prefix: str, means: dict[str, float]) -> dict[str, float]:
 class Tally:
     """Scores the microbatches of one step. Under a pipeline only the last stage has any scores."""
 
-    def __init__(self, objective: Objective, microbatches: Sequence[Batch], global_targets: Tensor) -> None:
+    def __init__(
+        self, objective: Objective, microbatches: Sequence[Batch], global_targets: Tensor, loss_scale: float
+    ) -> None:
         self._objective, self._mesh = objective, objective.mesh
         self._microbatches = microbatches
         self._global_targets = global_targets
+        self._scale = loss_scale / objective.nominal_count
         self._terms: dict[int, dict[str, Term]] = {}
         self._losses: dict[int, Tensor] = {}
         self._count = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
@@ -111,14 +111,15 @@ class Tally:
         # In the end all is divided by the first term's count, so the others are weighted to get their own.
         loss = first.total + sum(term.total * self._expected(first) / self._expected(term) for term in others)
         self._terms[number], self._losses[number] = terms, loss.detach()
-        return loss * (self._mesh.data.size / self._objective.nominal_count)
+        return loss * self._scale
 
     def gradient_scale(self) -> Tensor:
         """The factor that makes the gradient that of the global batch's mean loss."""
         for terms in self._terms.values():
             self._count += next(iter(terms.values())).count
-        self._mesh.world.sum(self._count).clamp_(min=1)
-        return (self._objective.nominal_count / self._count).float()
+        # All ranks of a tensor group have scored the same samples.
+        self._mesh.world.sum(self._count).div_(self._mesh.tensor.size).clamp_(min=1)
+        return (self._mesh.data.size / self._scale / self._count).float()
 
     def means(self) -> dict[str, float]:
         totals = Totals()
@@ -135,7 +136,8 @@ class Tally:
         return (self._global_targets if term.follows_labels else term.count * slices).clamp(min=1).float()
 
     def _check_weighting(self, means: dict[str, float]) -> None:
-        trained_on = sum(self._mesh.world.gather(float(sum(self._losses.values())))) / float(self._count)
+        total = sum(self._mesh.world.gather(float(sum(self._losses.values())))) / self._mesh.tensor.size
+        trained_on = total / float(self._count)
         tolerance = 1e-4 * sum(abs(mean) for mean in means.values())
         if math.isfinite(trained_on) and abs(trained_on - sum(means.values())) > tolerance:
             raise InputError(

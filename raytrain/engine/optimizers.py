@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from raytrain.config.schema.base import UserCode
 from raytrain.config.schema.learning import Adam, AdamW, Optimizer, Sgd
@@ -11,8 +11,7 @@ from raytrain.core import usercode
 from raytrain.core.errors import InputError
 
 
-def build_optimizer(config: Optimizer, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
-    trained = [weight for weight in weights if weight.requires_grad]
+def build_optimizer(config: Optimizer, trained: list[nn.Parameter]) -> torch.optim.Optimizer:
     if isinstance(config, UserCode):
         optimizer = usercode.call(config.type, config.args, trained)
         if not isinstance(optimizer, torch.optim.Optimizer):
@@ -25,7 +24,31 @@ def build_optimizer(config: Optimizer, weights: list[nn.Parameter]) -> torch.opt
     ]
     match config:
         case Sgd():
-            return torch.optim.SGD(groups, config.lr, config.momentum, fused=True)
+            # The fused kernel fails if one weight gets its first gradient, and so its momentum, later than another.
+            return torch.optim.SGD(groups, config.lr, config.momentum, fused=not config.momentum or None)
         case Adam() | AdamW():
             kind = torch.optim.AdamW if isinstance(config, AdamW) else torch.optim.Adam
             return kind(groups, config.lr, (config.betas[0], config.betas[1]), config.eps, fused=True)
+
+
+def updates_parts_alike(config: UserCode, *, within_tensors: bool) -> bool:
+    """Whether separate instances of a user's optimizer, each with a part of the weights, do what one would with all.
+
+    Found by trial: those that take norms or factor matrices do not, and nothing in their interface says so.
+    """
+    generator = torch.Generator().manual_seed(0)
+    weights, *gradients = torch.randn(4, 2, 8, 4, generator=generator) * torch.logspace(-2, 1, 16).view(2, 8, 1)
+
+    def trained(parts: list[tuple[int, slice]]) -> Tensor:
+        held = [nn.Parameter(weights[part].clone()) for part in parts]
+        optimizer = build_optimizer(config, held)
+        for gradient in gradients:
+            for weight, part in zip(held, parts, strict=True):
+                weight.grad = gradient[part].clone()
+            optimizer.step()
+        return torch.cat([weight.detach() - weights[part] for weight, part in zip(held, parts, strict=True)])
+
+    rows = [slice(0, 4), slice(4, 8)] if within_tensors else [slice(None)]
+    apart = torch.cat([trained([(tensor, part)]) for tensor in range(2) for part in rows])
+    together = trained([(0, slice(None)), (1, slice(None))])
+    return bool((apart - together).norm() <= 1e-3 * together.norm())

@@ -73,6 +73,7 @@ class _Stepped:
 
     def advance(self, steps: int = 1) -> None:
         with warnings.catch_warnings():
+            # A replay, and a step that fp16 skips, advance the schedule without the optimizer.
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step", UserWarning)
             for _ in range(steps):
                 self._scheduler.step()

@@ -14,10 +14,13 @@ from raytrain.core.events import Caution, Event, Send
 from raytrain.data.batches import Batches
 from raytrain.data.loading import Loader
 from raytrain.data.sources import open_source
+from raytrain.engine.loss_scale import LossScale
 from raytrain.engine.objective import Objective, Tally
-from raytrain.engine.optimizers import build_optimizer
 from raytrain.engine.schedules import Schedule, build_schedule
+from raytrain.engine.update import Updater
 from raytrain.models.build import build_model
+from raytrain.models.modes import BatchNorm, set_training_mode
+from raytrain.parallel.build import parallelize
 from raytrain.parallel.mesh import Mesh
 from raytrain.parallel.model import ParallelModel
 
@@ -29,6 +32,7 @@ class StepResult:
     """Still on the device: only steps that report wait for it."""
 
     tally: Tally
+    gradient_scale: Tensor
     grad_norm: Tensor
     lr: float
     tokens: int
@@ -41,8 +45,9 @@ class Training:
     parallel_model: ParallelModel
     loader: Loader
     objective: Objective
-    optimizer: torch.optim.Optimizer
+    updater: Updater
     schedule: Schedule
+    loss_scale: LossScale | None
     send: Send
     """Reaches the driver from rank 0, and does nothing elsewhere."""
 
@@ -57,6 +62,10 @@ class Training:
     @property
     def model(self) -> nn.Module:
         return self.parallel_model.module
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self.updater.optimizer
 
     @property
     def rank(self) -> int:
@@ -83,7 +92,8 @@ def set_up(plan: Plan, send: Send) -> Training:
     experiment = plan.experiment
     device = devices.current_device(plan.workers.gpu)
     devices.allow_tf32(device, experiment.performance.tf32)
-    mesh = Mesh(plan.degrees, device)
+    devices.choose_attention_kernel(device, plan.precision, plan.data.tokens_per_sample)
+    mesh = Mesh(plan.degrees, device, experiment.parallel.timeout_s)
 
     def send_from_rank_0(event: Event) -> None:
         if mesh.world.rank == 0:
@@ -93,21 +103,23 @@ def set_up(plan: Plan, send: Send) -> Training:
     _check_trainable(blueprint.module)
     if caution := _batch_statistics_caution(blueprint.module, plan):
         send_from_rank_0(caution)
-    model = ParallelModel(blueprint, plan, mesh)
-    log.info("holding %d parameters on %s", sum(weight.numel() for weight in model.parameters.values()), device)
+    set_training_mode(blueprint.module, dropout=plan.dropout)
+    model = parallelize(blueprint, plan, mesh)
+    log.info("holding %d parameters on %s", sum(held.piece.tensor.numel() for held in model.weights.values()), device)
 
     batches = Batches(open_source(experiment, plan.data.cache), experiment, mesh.data.rank, mesh.data.size)
     if (batches.train_samples, batches.val_samples) != (plan.data.train_samples, plan.data.val_samples):
         raise InputError("data: this worker's dataset differs in length from the driver's. Give all the same files.")
-    optimizer = build_optimizer(experiment.optimizer, list(model.parameters.values()))
+    updater = Updater(experiment.optimizer, model.weights, device, experiment.performance.offload)
     return Training(
         plan,
         mesh,
         model,
         Loader(batches, device, plan.loader_processes),
-        Objective(plan, mesh),
-        optimizer,
-        build_schedule(experiment.lr_scheduler, optimizer, plan.steps),
+        Objective(plan, mesh, model.split_cross_entropy),
+        updater,
+        build_schedule(experiment.lr_scheduler, updater.optimizer, plan.steps),
+        LossScale() if plan.precision == "fp16" else None,
         send_from_rank_0,
     )
 
@@ -123,8 +135,7 @@ def _check_trainable(module: nn.Module) -> None:
 
 
 def _batch_statistics_caution(module: nn.Module, plan: Plan) -> Caution | None:
-    kinds = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
-    names = [name for name, layer in module.named_modules() if isinstance(layer, kinds)]
+    names = [name for name, layer in module.named_modules() if isinstance(layer, BatchNorm)]
     if not names or plan.micro_batch_size == plan.experiment.train.global_batch_size:
         return None
     return Caution(

@@ -19,6 +19,14 @@ from raytrain.planner.resources import Resources
 
 _OBJECT_STORE_BYTES = 256 << 20  # only small messages pass through it
 _LONGEST_TEMP_FOLDER = 20  # Ray's sockets lie deep within it, and their paths may have 103 characters
+# Nothing preempts this machine or reads Ray's own metrics, and whatever Ray's processes do is taken from the workers.
+_LEAN = {
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
 _NO_CHATTER: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
 
 
@@ -37,8 +45,7 @@ def local_cluster(cpus: int, gpus: int = 0) -> Iterator[Path]:
     scratch = Path(tempfile.mkdtemp(prefix="raytrain-", dir=None if short_enough else "/tmp"))
     variables = quiet_environment(cluster_home=scratch / "home") | {
         "PYTHONUSERBASE": site.getuserbase(),  # `pip install --user` puts packages under the real $HOME
-        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process less to start: nothing preempts this machine
-        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+        **_LEAN,
     }
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
@@ -68,7 +75,7 @@ def local_cluster(cpus: int, gpus: int = 0) -> Iterator[Path]:
 
 def reread_authentication() -> None:
     """Ray reads its token once for each process, and has no public way to take a new one."""
-    from ray._raylet import AuthenticationTokenLoader, Config
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()

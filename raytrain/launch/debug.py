@@ -5,13 +5,12 @@ import torch.distributed as dist
 from raytrain.config.plan import Plan
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.running import Parallel
-from raytrain.core import devices
 from raytrain.core.errors import RaytrainError, user_traceback
 from raytrain.core.events import Send
 from raytrain.core.quiet import environment, loopback_interface
 from raytrain.core.usercode import working_in
-from raytrain.engine.loop import train
 from raytrain.engine.rank_log import rank_log
+from raytrain.launch.work import Work
 from raytrain.runs.folder import RunFolder
 
 
@@ -29,13 +28,12 @@ def on_one_rank(experiment: Experiment) -> Experiment:
     )
 
 
-def run_in_process(plan: Plan, run: RunFolder, handle: Send) -> None:
+def run_in_process(work: Work, plan: Plan, run: RunFolder, handle: Send) -> None:
     with environment({"GLOO_SOCKET_IFNAME": loopback_interface()}):
-        backend = devices.collective_backend(plan.workers.gpu)
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(plan.workers.backend, store=dist.HashStore(), rank=0, world_size=1)
         try:
             with rank_log(plan, run, rank=0, capture_output=False), working_in(plan.experiment.working_dir):
-                train(plan, run, handle)
+                work(plan, run, handle)
         except RaytrainError:
             raise
         except Exception as error:

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,23 +23,71 @@ from raytrain.core.storage import Location
 from raytrain.core.text import listed
 from raytrain.launch.mailbox import Mailbox
 from raytrain.launch.rendezvous import FileRendezvous
+from raytrain.launch.work import Work
 from raytrain.launch.worker import RankFailure, run_rank
 from raytrain.runs.folder import RunFolder
 
-_POLL_EVERY_S = 0.25
+_POLL_EVERY_S = 0.5
 
 
-def run_job(plan: Plan, run: RunFolder, handle: Send, local_scratch: Path | None) -> None:
-    """Train on the connected cluster.
+@dataclass(frozen=True)
+class _Job:
+    work: Work
+    plan: Plan
+    run: RunFolder
+    mailbox: Any
+    ray_folder: Location
+    is_private: bool
+
+    def attempt(self, handle: Send) -> TrainingFailedError | None:
+        backend, timeout_s = self.plan.workers.backend, self.plan.experiment.parallel.timeout_s
+        on_one_machine = ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback
+        with tempfile.TemporaryDirectory(prefix="raytrain-") as folder:
+            group = (
+                FileRendezvous(backend, folder, timeout_s)
+                if on_one_machine
+                else TorchConfig(backend, timeout_s=timeout_s)
+            )
+            return _follow(self._trainer(group).fit, self.mailbox, handle)
+
+    def _trainer(self, process_group: Any) -> TorchTrainer:
+        workers = self.plan.workers
+        variables = devices.worker_environment(workers.gpu, workers.threads)
+        variables["RAY_TRAIN_ENABLE_PRINT_PATCH"] = "0"  # the rank's log takes what is printed
+        if self.is_private:
+            variables["HOME"] = str(Path.home())  # the daemons have one of their own
+        filesystem, path = self.ray_folder.arrow()
+
+        def train_loop() -> None:  # a closure, since Ray would show a `train_loop_config`, secrets and all
+            run_rank(self.work, self.plan, self.run, self.mailbox)
+
+        return TorchTrainer(
+            train_loop,
+            torch_config=process_group,
+            scaling_config=ScalingConfig(
+                num_workers=self.plan.degrees.workers, use_gpu=workers.gpu, resources_per_worker=workers.resources
+            ),
+            run_config=RunConfig(
+                name=f"raytrain-{uuid.uuid4().hex[:12]}",
+                storage_path=path,
+                storage_filesystem=filesystem,
+                failure_config=FailureConfig(max_failures=0, controller_failure_limit=1, max_preemption_failures=0),
+                worker_runtime_env={"env_vars": variables},
+            ),
+        )
+
+
+def run_job(work: Work, plan: Plan, run: RunFolder, handle: Send, *, local_scratch: Path | None) -> None:
+    """Run the work on the connected cluster.
 
     Restarts are made here, since Ray's own would also repeat an error in the user's code `max_failures` times.
     """
-    mailbox = ray.remote(num_cpus=0)(Mailbox).remote()
     # Ray checks that every worker sees its folder. On a cluster that proves the run's storage to be shared.
     ray_folder = Location(str(local_scratch)) / "train" if local_scratch else run.location / ".ray"
+    job = _Job(work, plan, run, ray.remote(num_cpus=0)(Mailbox).remote(), ray_folder, local_scratch is not None)
     restarts_left = plan.experiment.scaling.max_failures
     try:
-        while error := _attempt(plan, run, mailbox, ray_folder, handle, private=local_scratch is not None):
+        while error := job.attempt(handle):
             dead = _dead_ranks(error)
             if not dead or not restarts_left:
                 raise _explain(error, run)
@@ -46,48 +95,9 @@ def run_job(plan: Plan, run: RunFolder, handle: Send, local_scratch: Path | None
             handle(Caution(f"The process of rank {listed(dead, 'and')} died. Restarting from the last checkpoint."))
             run.checkpoints.discard_unfinished()
     finally:
-        ray.kill(mailbox)
+        ray.kill(job.mailbox)
         with suppress(OSError):
             ray_folder.remove()
-
-
-def _attempt(
-    plan: Plan, run: RunFolder, mailbox: Any, ray_folder: Location, handle: Send, private: bool
-) -> TrainingFailedError | None:
-    variables = devices.worker_environment(plan.workers.gpu, plan.workers.threads)
-    variables["RAY_TRAIN_ENABLE_PRINT_PATCH"] = "0"  # the rank's log takes what is printed
-    if private:
-        variables["HOME"] = str(Path.home())  # the daemons have one of their own
-    backend = devices.collective_backend(plan.workers.gpu)
-    on_one_machine = ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback
-    with tempfile.TemporaryDirectory(prefix="raytrain-") as folder:
-        rendezvous = FileRendezvous(backend, folder) if on_one_machine else TorchConfig(backend)
-        return _follow(_trainer(plan, run, mailbox, ray_folder, rendezvous, variables).fit, mailbox, handle)
-
-
-def _trainer(
-    plan: Plan, run: RunFolder, mailbox: Any, ray_folder: Location, rendezvous: Any, variables: dict[str, str]
-) -> TorchTrainer:
-    workers = plan.workers
-    filesystem, path = ray_folder.arrow()
-
-    def train_loop() -> None:  # a closure, since Ray would show a `train_loop_config`, secrets and all
-        run_rank(plan, run, mailbox)
-
-    return TorchTrainer(
-        train_loop,
-        torch_config=rendezvous,
-        scaling_config=ScalingConfig(
-            num_workers=plan.degrees.workers, use_gpu=workers.gpu, resources_per_worker=workers.resources
-        ),
-        run_config=RunConfig(
-            name=f"raytrain-{uuid.uuid4().hex[:12]}",
-            storage_path=path,
-            storage_filesystem=filesystem,
-            failure_config=FailureConfig(max_failures=0, controller_failure_limit=1, max_preemption_failures=0),
-            worker_runtime_env={"env_vars": variables},
-        ),
-    )
 
 
 def _follow(fit: Callable[[], object], mailbox: Any, handle: Send) -> TrainingFailedError | None:

@@ -44,7 +44,8 @@ class Attention(nn.Module):
         self.value = nn.Linear(hidden, kv_heads * self.head_width, bias)
         self.out = nn.Linear(hidden, hidden, bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        # The number of heads follows from the projections' width, so a rank that holds some of them runs this as it is.
         query, key, value = (
             project(x).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
             for project in (self.query, self.key, self.value)
@@ -52,6 +53,19 @@ class Attention(nn.Module):
         if self.rotary:
             query, key = self.rotary(query), self.rotary(key)
         mixed = F.scaled_dot_product_attention(
-            query, key, value, dropout_p=self.dropout if self.training else 0.0, is_causal=True, enable_gqa=self.grouped
+            query,
+            key,
+            value,
+            attn_mask=None if attention_mask is None else _visible(attention_mask),
+            is_causal=attention_mask is None,
+            dropout_p=self.dropout if self.training else 0.0,
+            enable_gqa=self.grouped,
         )
         return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+def _visible(attention_mask: Tensor) -> Tensor:
+    """A position sees the earlier ones that are not padding, and always itself, so that no row is empty."""
+    positions = torch.arange(attention_mask.size(1), device=attention_mask.device)
+    earlier, itself = positions[:, None] > positions, positions[:, None] == positions
+    return (earlier & attention_mask[:, None, None, :].bool()) | itself

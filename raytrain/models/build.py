@@ -18,26 +18,38 @@ from raytrain.core.blueprint import Blueprint
 from raytrain.core.devices import seed_generators
 from raytrain.core.errors import InputError
 from raytrain.core.seeds import derive_seed
-from raytrain.models.gpt import GptModel
-from raytrain.models.llama import LlamaModel
+from raytrain.models import gpt, llama
+from raytrain.models.hugging_face import hugging_face_model
+from raytrain.models.structure import find_blocks, find_chain
 
 
 def build_model(experiment: Experiment, data_vocab_size: int | None) -> Blueprint:
+    """A built-in model comes on the meta device. Any other comes with its initial weights."""
     config = experiment.model
+    if isinstance(config, Gpt | Llama):
+        return _built_in(config, experiment, data_vocab_size)
     if isinstance(config, UserCode):
         return _user_model(config, experiment.seed)
+    return hugging_face_model(config, data_vocab_size, experiment.seed)
 
-    vocab_size = config.vocab_size or data_vocab_size
+
+def _built_in(config: Gpt | Llama, experiment: Experiment, data_vocab_size: int | None) -> Blueprint:
+    vocab_size, length = config.vocab_size or data_vocab_size, max_length(experiment)
     assert vocab_size
     with without_weights():
-        match config:
-            case Gpt():
-                module: nn.Module = GptModel(config, vocab_size, max_length(experiment))
-            case Llama():
-                module = LlamaModel(config, vocab_size, max_length(experiment))
+        module = (
+            gpt.GptModel(config, vocab_size, length)
+            if config.type == "gpt"
+            else llama.LlamaModel(config, vocab_size, length)
+        )
     blocks = tuple(f"blocks.{layer}" for layer in range(config.layers))
-    initial_value = partial(_initial_value, config, experiment.seed)
-    return Blueprint(module, initial_value, chain=("embed", *blocks, "norm", "head"), blocks=blocks)
+    return Blueprint(
+        module,
+        partial(_initial_value, config, experiment.seed),
+        blocks,
+        chain=("embed", *blocks, "norm", "head"),
+        tensor_plan=gpt.TENSOR_PLAN if config.type == "gpt" else llama.TENSOR_PLAN,
+    )
 
 
 def max_length(experiment: Experiment) -> int:
@@ -66,7 +78,7 @@ def _user_model(config: UserCode, seed: int) -> Blueprint:
     for parameter in module.parameters():
         if parameter.dtype in (torch.bfloat16, torch.float16):
             parameter.data = parameter.data.float()  # 16-bit weights would swallow small updates
-    return Blueprint(module)
+    return Blueprint(module, blocks=find_blocks(module), chain=find_chain(module))
 
 
 @contextmanager

@@ -6,6 +6,19 @@ from torch.nn import functional as F
 from raytrain.config.schema.learning import Gpt
 from raytrain.models.attention import Attention
 
+TENSOR_PLAN = {
+    "embed.tokens": "embedding",
+    "blocks.*.attention": "input",
+    "blocks.*.attention.query": "column",
+    "blocks.*.attention.key": "column",
+    "blocks.*.attention.value": "column",
+    "blocks.*.attention.out": "row",
+    "blocks.*.mlp": "input",
+    "blocks.*.mlp.up": "column",
+    "blocks.*.mlp.down": "row",
+    "head": "logits",
+}
+
 
 class Embedding(nn.Module):
     def __init__(self, config: Gpt, vocab_size: int, max_length: int) -> None:
@@ -39,8 +52,8 @@ class Block(nn.Module):
         self.mlp = FeedForward(config)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x)))
+    def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), attention_mask))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
@@ -54,8 +67,8 @@ class GptModel(nn.Module):
         if config.tie_embeddings:
             self.head.weight = self.embed.tokens.weight
 
-    def forward(self, input_ids: Tensor) -> Tensor:
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         x = self.embed(input_ids)
         for block in self.blocks:
-            x = block(x)
+            x = block(x, attention_mask=attention_mask)
         return self.head(self.norm(x))

@@ -8,6 +8,20 @@ from torch.nn import functional as F
 from raytrain.config.schema.learning import Llama
 from raytrain.models.attention import Attention, Rotary
 
+TENSOR_PLAN = {
+    "embed": "embedding",
+    "blocks.*.attention": "input",
+    "blocks.*.attention.query": "column",
+    "blocks.*.attention.key": "column",
+    "blocks.*.attention.value": "column",
+    "blocks.*.attention.out": "row",
+    "blocks.*.mlp": "input",
+    "blocks.*.mlp.gate": "column",
+    "blocks.*.mlp.up": "column",
+    "blocks.*.mlp.down": "row",
+    "head": "logits",
+}
+
 
 class FeedForward(nn.Module):
     def __init__(self, config: Llama) -> None:
@@ -34,8 +48,8 @@ class Block(nn.Module):
         self.mlp = FeedForward(config)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x)))
+    def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), attention_mask))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
@@ -50,8 +64,8 @@ class LlamaModel(nn.Module):
         if config.tie_embeddings:
             self.head.weight = self.embed.weight
 
-    def forward(self, input_ids: Tensor) -> Tensor:
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         x = self.embed(input_ids)
         for block in self.blocks:
-            x = block(x)
+            x = block(x, attention_mask=attention_mask)
         return self.head(self.norm(x))

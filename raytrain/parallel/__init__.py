@@ -1,1 +1,1 @@
-"""The device mesh, and data and pipeline parallelism applied to a plain module."""
+"""The device mesh, and data, sharded, tensor and pipeline parallelism applied to a plain module."""

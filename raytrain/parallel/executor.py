@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -17,32 +18,45 @@ Autocast = Callable[[], AbstractContextManager[object]]
 
 
 class Executor(Protocol):
+    averages_unsharded_weights: bool
+    """Whether the backward pass averages their gradients over the data axis. FSDP does so for the sharded ones."""
+
     def forward_backward(self, microbatches: Sequence[Batch], score: Score) -> None:
-        """Leave gradients that are summed over the microbatches and averaged over the data-parallel ranks."""
+        """Leave gradients that are summed over the microbatches."""
 
     def forward(self, microbatches: Sequence[Batch], score: Score) -> None:
-        """Only score. Data-parallel ranks may have different numbers of microbatches, of any sizes."""
+        """Only score. The microbatches may differ in size."""
 
 
 class PlainExecutor:
     def __init__(self, module: nn.Module, mesh: Mesh, autocast: Autocast) -> None:
-        self._module = module
-        self._autocast = autocast
-        self._replicated = _replicate(module, mesh) if mesh.data.size > 1 else None
+        self._scored = _Scored(module, autocast)
+        self.averages_unsharded_weights = mesh.data.size > 1 and mesh.shards.size == 1
+        self._replicated = _replicate(self._scored, mesh) if self.averages_unsharded_weights else None
 
     def forward_backward(self, microbatches: Sequence[Batch], score: Score) -> None:
+        # Sharded gradients are exchanged after every microbatch: holding them back would mean holding them whole.
         for number, microbatch in enumerate(microbatches):
             accumulating = number < len(microbatches) - 1
             with self._replicated.no_sync() if self._replicated and accumulating else nullcontext():
-                score(number, self._run(self._replicated or self._module, microbatch)).backward()
+                (self._replicated or self._scored)(microbatch, partial(score, number)).backward()
 
     def forward(self, microbatches: Sequence[Batch], score: Score) -> None:
         for number, microbatch in enumerate(microbatches):
-            score(number, self._run(self._module, microbatch))
+            self._scored(microbatch, partial(score, number))
 
-    def _run(self, module: nn.Module, microbatch: Batch) -> Any:
+
+class _Scored(nn.Module):
+    """The model followed by its loss. DDP copies what its module returns, which had better not be the logits."""
+
+    def __init__(self, model: nn.Module, autocast: Autocast) -> None:
+        super().__init__()
+        self.model, self._autocast = model, autocast
+
+    def forward(self, microbatch: Batch, score: Callable[[Any], Tensor]) -> Tensor:
         with self._autocast():
-            return module(*microbatch.args, **microbatch.kwargs)
+            output = self.model(*microbatch.args, **microbatch.kwargs)
+        return score(output)
 
 
 def _replicate(module: nn.Module, mesh: Mesh) -> DistributedDataParallel:

@@ -1,23 +1,43 @@
 """Bringing together the gradients of weights that several ranks hold."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from raytrain.parallel.mesh import Axis
+from raytrain.parallel.weights import HeldWeight
 
 _BUCKET_BYTES = 32 << 20
 
 
-def sum_over(axis: Axis, gradients: Iterable[Tensor], scale: float = 1.0) -> None:
-    """Replace each gradient with its scaled sum over the axis, in a few large messages."""
-    if axis.size == 1:
-        return
-    for bucket in _buckets(gradients):
-        total = axis.sum(torch.cat([gradient.flatten() for gradient in bucket]))
-        for gradient, part in zip(bucket, total.split([gradient.numel() for gradient in bucket]), strict=True):
-            torch.mul(part.view_as(gradient), scale, out=gradient)
+@dataclass(frozen=True)
+class GradientSum:
+    """Replaces the weights' gradients with their scaled sums over an axis, in a few large messages."""
+
+    axis: Axis
+    weights: Sequence[HeldWeight]
+    scale: float = 1.0
+
+    def run(self, *, all_have_gradients: bool) -> None:
+        if self.axis.size == 1 or not self.weights:
+            return
+        if not all_have_gradients:
+            self._fill_in_missing()
+        gradients = [gradient for weight in self.weights if (gradient := weight.gradient()) is not None]
+        for bucket in _buckets(gradients):
+            flat = self.axis.sum(torch.cat([part.flatten() for part in bucket]) if bucket[1:] else bucket[0].flatten())
+            for gradient, part in zip(bucket, flat.split([gradient.numel() for gradient in bucket]), strict=True):
+                torch.mul(part.view_as(gradient), self.scale, out=gradient)
+
+    def _fill_in_missing(self) -> None:
+        """A weight that only some ranks used gets zeros on the others. One that none used stays without a gradient."""
+        device = self.weights[0].piece.tensor.device
+        users = self.axis.sum(torch.tensor([int(w.parameter.grad is not None) for w in self.weights], device=device))
+        for weight, count in zip(self.weights, users.tolist(), strict=True):
+            if count and weight.parameter.grad is None:
+                weight.parameter.grad = torch.zeros_like(weight.parameter)
 
 
 def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:

@@ -1,12 +1,14 @@
 """Where a rank stands among the others."""
 
+import math
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from raytrain.config.layout import Degrees
 
@@ -15,15 +17,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Axis:
-    """This rank's group along one axis of the mesh."""
+    """This rank's group along one axis of the mesh. An axis of size 1 needs no group, and must not use its own."""
 
     group: dist.ProcessGroup
     size: int
     rank: int
-
-    @classmethod
-    def of(cls, group: dist.ProcessGroup) -> "Axis":
-        return cls(group, group.size(), group.rank())
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Add the tensor up over the group, in place."""
@@ -40,25 +38,52 @@ class Axis:
 
 
 class Mesh:
-    """Ranks form a grid of pipeline x data. Neighbours share a stage, since they exchange the most."""
+    """Ranks form a grid of pipeline x data x tensor. The axes that talk the most have the closest ranks.
 
-    def __init__(self, degrees: Degrees, device: torch.device) -> None:
+    The data axis is itself replicas x shards.
+    """
+
+    def __init__(self, degrees: Degrees, device: torch.device, timeout_s: float) -> None:
         self.device = device
-        self.grid: DeviceMesh = init_device_mesh(
-            device.type, (degrees.pipeline, degrees.data), mesh_dim_names=("pipeline", "data")
-        )
-        assert dist.group.WORLD
-        self.world = Axis.of(dist.group.WORLD)
-        self.pipeline = Axis.of(self.grid.get_group("pipeline"))
-        self.data = Axis.of(self.grid.get_group("data"))
+        self._timeout = timedelta(seconds=timeout_s)
+        self._grid = torch.arange(degrees.workers).view(degrees.pipeline, -1, degrees.shard, degrees.tensor)
+        self._axes: dict[str, Axis | None] = {}
+        self.world = self._along(0, 1, 2, 3)
+        self.pipeline = self._along(0)
+        self.data = self._along(1, 2)
+        self.replicas = self._along(1)
+        self.shards = self._along(2)
+        self.tensor = self._along(3)
 
-    def across_stages(self, stages: tuple[int, ...]) -> Axis | None:
+    def across_stages(self, places: tuple[int, ...]) -> Axis | None:
         """The ranks at these places of this rank's pipeline, if it is among them. All ranks must ask alike."""
-        teams = self.grid.mesh[list(stages)].flatten(1).T.tolist()
-        group, _ = dist.new_subgroups_by_enumeration(teams)
-        return Axis.of(group) if self.pipeline.rank in stages else None
+        return self._join(self._grid[list(places)].flatten(1).T.tolist())
+
+    def sharding_mesh(self) -> DeviceMesh:
+        """The data axis, in the form that FSDP takes."""
+        if self.replicas.size == 1:
+            return DeviceMesh.from_group(self.shards.group, self.device.type)
+        ranks = self._grid[self.pipeline.rank, :, :, self.tensor.rank]
+        groups = [self.replicas.group, self.shards.group]
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=("replicas", "shards"))
+
+    def _along(self, *dims: int) -> Axis:
+        innermost = self._grid.movedim(dims, tuple(range(-len(dims), 0)))
+        axis = self._join(innermost.reshape(-1, math.prod(self._grid.size(dim) for dim in dims)).tolist())
+        assert axis
+        return axis
+
+    def _join(self, teams: list[list[int]]) -> Axis | None:
+        """Groups are made here, and not by `init_device_mesh`, which would not give them the timeout."""
+        if (key := str(teams)) not in self._axes:
+            own = next((team for team in teams if dist.get_rank() in team), None)
+            group = dist.group.WORLD
+            if 1 < len(teams[0]) < dist.get_world_size():
+                group, _ = dist.new_subgroups_by_enumeration(teams, timeout=self._timeout)
+            self._axes[key] = Axis(group, len(own), own.index(dist.get_rank())) if own and group else None
+        return self._axes[key]
 
 
 def coordinates(degrees: Degrees, rank: int) -> str:
-    stage, replica = divmod(rank, degrees.data)
-    return f"rank {rank} data {replica} pipeline {stage}"
+    stage, within = divmod(rank, degrees.data * degrees.tensor)
+    return f"rank {rank} data {within // degrees.tensor} pipeline {stage} tensor {within % degrees.tensor}"

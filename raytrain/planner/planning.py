@@ -2,20 +2,18 @@
 
 import math
 
-from raytrain.config.layout import Degrees, degrees, divisors
+from raytrain.config.layout import ZERO_BUBBLE_SCHEDULES, Degrees, degrees, divisors, microbatch_need, schedule_of
 from raytrain.config.loader import check, refusal
 from raytrain.config.plan import DataSummary, Plan, Workers
 from raytrain.config.rules import Conflict
 from raytrain.config.schema.base import UserCode
 from raytrain.config.schema.experiment import Experiment
-from raytrain.config.schema.learning import Transformer
 from raytrain.config.schema.running import Precision
-from raytrain.core import devices, usercode
-from raytrain.core.blueprint import Blueprint
-from raytrain.core.errors import InputError, RaytrainError
-from raytrain.models.build import build_model, without_weights
+from raytrain.core import devices
+from raytrain.core.text import listed
+from raytrain.planner.checks import cautions, check_against_data, check_user_code
 from raytrain.planner.resources import Resources, choose_workers
-from raytrain.planner.stages import count_parameters, split_into_stages
+from raytrain.planner.spreading import spread_model
 
 _CPU_TOKEN_BUDGET, _GPU_TOKEN_BUDGET = 2048, 8192
 _TOKENS_IN_OTHER_SAMPLES = 32
@@ -33,19 +31,21 @@ def make_plan(experiment: Experiment, data: DataSummary, resources: Resources) -
         scaling=experiment.scaling.model_copy(update={"num_workers": count}),
         train=experiment.train.model_copy(update=length),
     )
-    _check_against_data(experiment, data)
-    _check_user_code(experiment)
-
     layout, hardware = degrees(experiment.parallel, count), resources.hardware(gpu)
-    workers = Workers(gpu, max(1, int(reserved["CPU"])), reserved, hardware.name)
-    blueprint = _outline(experiment, data)
-    parameters = count_parameters(blueprint.module) if blueprint else None
+    check_against_data(experiment, data)
+    check_user_code(experiment, layout)
+
+    workers = Workers(
+        gpu, max(1, int(reserved["CPU"])), reserved, hardware.name, _backend(experiment, layout, gpu, hardware)
+    )
+    micro_batch_size = _micro_batch_size(experiment, data, layout, gpu)
+    parameters, tensor, pipeline = spread_model(experiment, data, layout, micro_batch_size)
     precision: Precision = "bf16" if hardware.fast_bf16 else "fp32"
     if experiment.performance.precision != "auto":
         precision = experiment.performance.precision
     flops = 6 * (parameters or 0) * max(data.tokens_per_sample, 1) * experiment.train.global_batch_size * steps
     seconds = flops / count / devices.typical_flops(gpu, precision, workers.threads) if parameters else None
-    compile_, compile_reason = _choose_compile(experiment, hardware, seconds)
+    compile_, compile_reason = _choose_compile(experiment, layout, hardware, seconds)
 
     loader_processes = experiment.data.workers
     if loader_processes == "auto":
@@ -57,13 +57,14 @@ def make_plan(experiment: Experiment, data: DataSummary, resources: Resources) -
         parameters=parameters,
         workers=workers,
         degrees=layout,
-        schedule="1f1b" if experiment.parallel.schedule == "auto" else experiment.parallel.schedule,
-        stages=split_into_stages(blueprint, layout.pipeline) if blueprint and layout.pipeline > 1 else (),
-        micro_batch_size=_micro_batch_size(experiment, data, layout, gpu),
+        pipeline=pipeline,
+        tensor=tensor,
+        micro_batch_size=micro_batch_size,
         precision=precision,
         compile=compile_,
         compile_reason=compile_reason,
         loader_processes=loader_processes,
+        cautions=tuple(cautions(experiment, layout, gpu)),
     )
 
 
@@ -79,37 +80,18 @@ def _steps(experiment: Experiment, data: DataSummary) -> int:
     return math.ceil(train.max_tokens / (data.tokens_per_sample * train.global_batch_size))
 
 
-def _check_against_data(experiment: Experiment, data: DataSummary) -> None:
-    model, found = experiment.model, []
-    if isinstance(model, Transformer) and model.vocab_size and model.vocab_size < (data.vocab_size or 0):
-        found.append(Conflict(("model.vocab_size",), f"is less than the data's {data.vocab_size:,} tokens. Remove it."))
-    if experiment.eval.every and not data.val_samples:
-        mend = "Set data.val_fraction or data.val_samples, return `val` from your dataset, or set this to null."
-        found.append(Conflict(("eval.every",), f"there is no validation data. {mend}"))
-    if (experiment.train.overfit_samples or 0) > data.train_samples:
-        found.append(Conflict(("train.overfit_samples",), f"the data has {data.train_samples:,} samples. Lower it."))
-    if found:
-        raise refusal(experiment, *found)
-
-
-def _check_user_code(experiment: Experiment) -> None:
-    """A misspelt name shows here at once, and not after the workers have started."""
-    for key, reference in experiment.references().items():
-        try:
-            usercode.resolve(reference)
-        except InputError as error:
-            raise refusal(experiment, Conflict((key,), str(error))) from None
-    model = experiment.model
-    if isinstance(model, UserCode) and (why := usercode.signature_mismatch(usercode.resolve(model.type), **model.args)):
-        raise refusal(experiment, Conflict(("model.args", "model.type"), f"{model.type} rejects these: {why}."))
-
-
-def _outline(experiment: Experiment, data: DataSummary) -> Blueprint | None:
-    try:
-        with without_weights():
-            return build_model(experiment, data.vocab_size)
-    except RaytrainError:
-        return None  # a user's factory may need real tensors; if it is at fault, the workers will say so
+def _backend(experiment: Experiment, layout: Degrees, gpu: bool, hardware: devices.Hardware) -> str:
+    stated, default = experiment.parallel.backend, devices.default_backend(gpu)
+    backend, reason = default if stated == "auto" else stated, None
+    if backend not in hardware.backends:
+        reason = f"this build of torch has no {backend}, only {listed(hardware.backends, 'and')}. Use auto."
+    elif backend == "nccl" and not gpu:
+        reason = "nccl works on GPUs only, and these workers have none. Use gloo, or auto."
+    elif backend == "gloo" and gpu and layout.pipeline > 1:
+        reason = "gloo cannot send a GPU's activations to the next stage. Use nccl, or auto."
+    if reason:
+        raise refusal(experiment, Conflict(("parallel.backend",), reason))
+    return backend
 
 
 def _micro_batch_size(experiment: Experiment, data: DataSummary, layout: Degrees, gpu: bool) -> int:
@@ -117,10 +99,18 @@ def _micro_batch_size(experiment: Experiment, data: DataSummary, layout: Degrees
         return experiment.parallel.micro_batch_size
     share = experiment.train.global_batch_size // layout.data
     budget = (_GPU_TOKEN_BUDGET if gpu else _CPU_TOKEN_BUDGET) // (data.tokens_per_sample or _TOKENS_IN_OTHER_SAMPLES)
-    return max((size for size in divisors(share) if size <= budget and share // size >= layout.pipeline), default=1)
+    schedule, stages = schedule_of(experiment.parallel), layout.pipeline
+    busy = [
+        size
+        for size in divisors(share)
+        if share // size >= stages and not microbatch_need(schedule, stages, share // size)
+    ]
+    return max((size for size in busy if size <= budget), default=1)
 
 
-def _choose_compile(experiment: Experiment, hardware: devices.Hardware, seconds: float | None) -> tuple[bool, str]:
+def _choose_compile(
+    experiment: Experiment, layout: Degrees, hardware: devices.Hardware, seconds: float | None
+) -> tuple[bool, str]:
     wanted = experiment.performance.compile
     if wanted is True and not hardware.can_compile:
         message = "there is no compiler. Install g++ (and Triton, for GPUs), or set this to auto."
@@ -129,6 +119,8 @@ def _choose_compile(experiment: Experiment, hardware: devices.Hardware, seconds:
         return wanted, ""
     if not hardware.can_compile:
         return False, "no compiler was found"
+    if layout.pipeline > 1 and experiment.parallel.schedule in ZERO_BUBBLE_SCHEDULES:
+        return False, "it would undo this schedule's gain"
     if seconds is None:
         return False, "the model's size is unknown"
     if seconds < _COMPILING_PAYS_AFTER_S:

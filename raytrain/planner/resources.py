@@ -9,7 +9,7 @@ from raytrain.config.loader import refusal
 from raytrain.config.rules import Conflict
 from raytrain.config.schema.experiment import Experiment
 from raytrain.core import devices
-from raytrain.core.text import counted
+from raytrain.core.text import counted, listed
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,15 @@ def _check_fit(experiment: Experiment, resources: Resources, count: int, reserve
     def places(node: dict[str, float]) -> int:
         return min((int(node.get(name, 0) / amount + 1e-9) for name, amount in reserved.items()), default=count)
 
-    room = sum(map(places, resources.nodes))
-    if room >= count:
+    room, group = sum(map(places, resources.nodes)), degrees(experiment.parallel, count).tensor
+    if sum(places(node) // group * group for node in resources.nodes) >= count:
         return
+    if room >= count:
+        message = (
+            f"a group of {group} must lie within one node, and the nodes have room for "
+            f"{listed(sorted({places(node) for node in resources.nodes}))} workers each. Use a divisor of that."
+        )
+        raise refusal(experiment, Conflict(("parallel.tensor",), message))
     short = [name for name, amount in reserved.items() if resources.total(name) < amount * count] or list(reserved)
     asked = " and ".join(f"{reserved[name]:g} {name}" for name in short)
     present = " and ".join(f"{resources.total(name):g} {name}" for name in short)

@@ -1,58 +1,173 @@
 """Cutting a model into pipeline stages that take about equally long."""
 
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 
+import torch
 from torch import nn
 
-from raytrain.config.plan import Stage
+from raytrain.config.layout import rank_of_stage
+from raytrain.config.plan import Pipeline, Stage
+from raytrain.config.schema.running import Schedule
+from raytrain.core.batch import Batch
 from raytrain.core.blueprint import Blueprint
+from raytrain.core.errors import InputError
+from raytrain.core.module_tensors import ModuleTensors, is_within
+from raytrain.core.text import counted, did_you_mean
+from raytrain.models.modes import evaluation_mode
+from raytrain.parallel.pipeline.program import Program, Step
+from raytrain.parallel.pipeline.stages import stage_bounds
+from raytrain.parallel.pipeline.tracing import Tracer
+from raytrain.planner.balance import balance
+
+_FLOPS_PER_WEIGHT = 3000
+"""Clearing a weight's gradient, exchanging it and updating the weight is bound by memory, and takes about as long as
+this much arithmetic. It is all that an embedding costs."""
 
 
-def split_into_stages(blueprint: Blueprint, count: int) -> tuple[Stage, ...]:
-    """Every stage gets at least one block. What comes before and after the blocks goes with the first and last."""
-    links = [blueprint.module.get_submodule(name) for name in blueprint.chain]
-    starts = [0, *(blueprint.chain.index(name) for name in blueprint.blocks[1:]), len(links)]
-    costs = [sum(map(_cost, links[start:stop])) for start, stop in pairwise(starts)]
-    cuts = [starts[unit] for unit in (*balance(costs, count), len(costs))]
-    return tuple(
-        Stage(blueprint.chain[start:stop], count_parameters(nn.ModuleList(links[start:stop])))
-        for start, stop in pairwise(cuts)
-    )
+@dataclass(frozen=True)
+class Request:
+    workers: int
+    stages: int
+    schedule: Schedule
+    starts: Sequence[str] | None
+    """Where the user wants the stages to begin."""
+    kept_whole: Sequence[str]
+    """Modules that tensor parallelism wraps, and that no cut may enter."""
+    microbatches: int
+    tokens: int
+    """In a microbatch."""
+    example: Callable[[], Batch]
+    """A microbatch. Only tracing needs it."""
 
 
-def count_parameters(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
+def plan_pipeline(blueprint: Blueprint, request: Request) -> Pipeline:
+    names = {name for name, _ in blueprint.module.named_modules(remove_duplicate=False)}
+    for start in request.starts or ():
+        if start not in names:
+            raise InputError(f"the model has no module `{start}`.{did_you_mean(start, names)}")
+        if whole := [name for name in request.kept_whole if is_within(start, name) and start != name]:
+            raise InputError(
+                f"`{start}` lies within `{whole[0] or 'the model'}`, which tensor parallelism needs whole."
+            )
+    if "" in request.kept_whole:
+        raise InputError("parallel.sequence spans this whole model. Put its column and row layers in a list of blocks.")
+
+    tensors = ModuleTensors(blueprint.module)
+    for programs, opaque in _ways_to_run(blueprint, request):
+        starts = _stated_starts(programs[0], tensors, request) or _balanced_starts(programs[0], tensors, request)
+        if starts:
+            return Pipeline(request.schedule, _stages(programs, starts, tensors, request), opaque)
+    raise InputError(f"the model has too few layers with weights for {counted(request.stages, 'stage')}. Use fewer.")
 
 
-def _cost(module: nn.Module) -> int:
-    """Multiplications for each token: one for each weight, but none for looking up an embedding."""
-    layers = [layer for layer in module.modules() if not isinstance(layer, nn.Embedding)]
-    return sum(weight.numel() for layer in layers for weight in layer.parameters(recurse=False))
+def _ways_to_run(blueprint: Blueprint, request: Request) -> Iterator[tuple[list[Program], tuple[str, ...] | None]]:
+    """From the simplest to the one with the most places to cut. A trace comes for training and for evaluation."""
+    chain = _chain_program(blueprint, request)
+    has_the_cuts = all(start in chain.entered for start in request.starts or ())
+    if (
+        blueprint.chain
+        and has_the_cuts
+        and all(name in blueprint.chain or name not in chain.entered for name in request.kept_whole)
+    ):
+        yield [chain], None
+    if blueprint.is_built_in:
+        raise InputError(
+            f"a stage of a built-in model begins at one of {', '.join(blueprint.chain[1:3])}, ... or head."
+        )
+
+    example = blueprint.adapt(request.example())
+    for into_blocks in (False, True):
+        opaque = tuple(_opaque_modules(blueprint, request, into_blocks))
+        tracer = Tracer(blueprint.module.train(), opaque, torch.device("cpu"))
+        training = tracer.trace(example, count_flops=True)
+        with evaluation_mode(blueprint.module), torch.no_grad():
+            evaluation = tracer.trace(example)
+        yield [training, evaluation], opaque
 
 
-def balance(costs: Sequence[int], parts: int) -> list[int]:
-    """Where each part begins, for the smallest largest sum, and then for sums that are near to even."""
-    low, high = max(costs), sum(costs)
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if _parts_needed(costs, middle)[0] <= parts else (middle + 1, high)
-
-    needed, before = _parts_needed(costs, low), [0, *accumulate(costs)]
-    starts = [0]
-    for later in range(parts - 1, 0, -1):
-        start = starts[-1]
-        even = before[start] + (before[-1] - before[start]) / (later + 1)
-        possible = range(start + 1, len(costs) - later + 1)
-        allowed = [cut for cut in possible if before[cut] - before[start] <= low and needed[cut] <= later]
-        starts.append(min((abs(before[cut] - even), cut) for cut in allowed)[1])
-    return starts
+def _chain_program(blueprint: Blueprint, request: Request) -> Program:
+    steps = []
+    entered: dict[str, int] = {}
+    for index, name in reversed(list(enumerate(blueprint.chain))):
+        layers = [
+            layer for layer in blueprint.module.get_submodule(name).modules() if not isinstance(layer, nn.Embedding)
+        ]
+        multiplied = sum(weight.numel() for layer in layers for weight in layer.parameters(recurse=False))
+        steps.append(Step(name, ((), {}), (), flops=2 * multiplied * request.tokens))
+        entered |= {name.rsplit(".", depth)[0]: index for depth in range(name.count(".") + 1)}
+    return Program((), tuple(reversed(steps)), entered)
 
 
-def _parts_needed(costs: Sequence[int], limit: int) -> list[int]:
-    """For each position, the fewest parts within the limit that hold the costs from there on."""
-    needed, parts, load = [], 1, 0
-    for cost in reversed(costs):
-        parts, load = (parts + 1, cost) if load + cost > limit else (parts, load + cost)
-        needed.append(parts)
-    return needed[::-1]
+def _opaque_modules(blueprint: Blueprint, request: Request, into_blocks: bool, name: str = "") -> Iterator[str]:
+    """The largest modules that hold no block and no cut."""
+    module = blueprint.module.get_submodule(name)
+    holds_more = any(is_within(inner, name) and inner != name for inner in (*blueprint.blocks, *(request.starts or ())))
+    is_list = isinstance(module, nn.ModuleList | nn.ModuleDict)
+    is_torchs_own = type(module).__module__.startswith("torch.") and not isinstance(module, nn.Sequential)
+    is_divisible = next(module.children(), None) is not None and not is_torchs_own
+    is_entered = not name or holds_more or is_list or (into_blocks and is_divisible)
+    if name in request.kept_whole or not is_entered:
+        yield name
+        return
+    for child, _ in module.named_children():
+        yield from _opaque_modules(blueprint, request, into_blocks, f"{name}.{child}".lstrip("."))
+
+
+def _stated_starts(program: Program, tensors: ModuleTensors, request: Request) -> Sequence[str] | None:
+    if request.starts is None or len(request.starts) < request.stages:
+        return request.starts
+    first, *others = request.starts
+    if earlier := _weights_of(program.steps[: program.entered.get(first, 0)], tensors):
+        raise InputError(
+            f"`{earlier[0]}` is used before `{first}`, so the first stage cannot begin there. Leave it out."
+        )
+    return others
+
+
+def _balanced_starts(program: Program, tensors: ModuleTensors, request: Request) -> Sequence[str] | None:
+    """A stage may begin at the first call of any module with weights."""
+    places = [
+        index
+        for index, step in enumerate(program.steps)
+        if isinstance(step.target, str)
+        and program.entered[step.target] == index
+        and tensors.weights_within([step.target])
+    ]
+    if len(places) < request.stages:
+        return None
+    costs = []
+    for start, stop in pairwise([0, *places[1:], len(program.steps)]):
+        steps = program.steps[start:stop]
+        arithmetic = (
+            3 * request.microbatches * sum(step.flops for step in steps)
+        )  # the backward pass costs two forward ones
+        costs.append(
+            arithmetic + _FLOPS_PER_WEIGHT * sum(tensors[name].numel() for name in _weights_of(steps, tensors))
+        )
+    return [str(program.steps[places[unit]].target) for unit in balance(costs, request.stages)[1:]]
+
+
+def _stages(
+    programs: list[Program], starts: Sequence[str], tensors: ModuleTensors, request: Request
+) -> tuple[Stage, ...]:
+    stages = []
+    cuts = [[program.steps[start:stop] for start, stop in stage_bounds(program, starts)] for program in programs]
+    for index, (begins, *in_each_mode) in enumerate(zip(["", *starts], *cuts, strict=True)):
+        steps = [step for part in in_each_mode for step in part]
+        stages.append(
+            Stage(
+                begins,
+                modules=tuple({step.target: None for step in steps if isinstance(step.target, str)}),
+                tensors=tuple({name: None for step in steps for name in step.attributes}),
+                parameters=sum(tensors[name].numel() for name in _weights_of(steps, tensors)),
+                rank=rank_of_stage(index, request.workers, request.schedule),
+            )
+        )
+    return tuple(stages)
+
+
+def _weights_of(steps: Sequence[Step], tensors: ModuleTensors) -> list[str]:
+    called = [step.target for step in steps if isinstance(step.target, str)]
+    return tensors.weights_within([*called, *(name for step in steps for name in step.attributes)])

@@ -2,12 +2,13 @@
 
 import threading
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal
 
 from raytrain.core.storage import Location
 from raytrain.runs.checkpoints import Checkpoints
 from raytrain.runs.documents import encode, read_document
-from raytrain.runs.record import read_record
+from raytrain.runs.record import Line, read_record
 
 Status = Literal["running", "finished", "failed", "stopped"]
 _UPDATING = threading.Lock()
@@ -24,6 +25,8 @@ class Result:
     metrics: dict[str, float | None]
     """The latest value of each."""
     mlflow_run_id: str | None
+    mean_step_time_s: float | None
+    """Without the first step, which warms up and compiles."""
     sample: str | None = None
     """What the model wrote, if the experiment has a `sample` section."""
 
@@ -69,6 +72,16 @@ class RunFolder:
 
     def result(self) -> Result:
         info = self.info()
-        latest = {name: value for line in read_record(self.record_file) for name, value in line.items()}
+        lines = read_record(self.record_file)
+        latest = {name: value for line in lines for name, value in line.items()}
         step = latest.pop("step", 0)
-        return Result(str(self), str(self.location), info["status"], step, latest, info.get("mlflow_run_id"))
+        mlflow_run_id = info.get("mlflow_run_id")
+        return Result(
+            str(self), str(self.location), info["status"], step, latest, mlflow_run_id, _mean_step_time(lines)
+        )
+
+
+def _mean_step_time(lines: list[Line]) -> float | None:
+    timed = [line for line in lines if "perf/step_time_s" in line]
+    total = sum(line["perf/step_time_s"] * (line["step"] - before["step"]) for before, line in pairwise(timed))
+    return total / (timed[-1]["step"] - timed[0]["step"]) if timed[1:] else None

@@ -44,6 +44,8 @@ class TerminalView(View):
         self._steps = plan.steps
         for label, text in plan_rows(plan):
             self._output.labelled(label, plan.experiment.redact(text))
+        for caution in plan.cautions:
+            self.warn(caution)
         self._bar.start()
         self._show(f"starting {counted(plan.degrees.workers, 'worker')}")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from raytrain.config.plan import Plan
 from raytrain.config.schema.experiment import Experiment
-from raytrain.config.schema.learning import Transformer
+from raytrain.config.schema.learning import HuggingFace, Transformer
 from raytrain.core.storage import Location
 from raytrain.core.text import counted
 from raytrain.runs.folder import Result
@@ -19,6 +19,9 @@ Rows = Iterator[tuple[str, str]]
 def plan_rows(plan: Plan) -> Rows:
     experiment, data, degrees, workers = plan.experiment, plan.data, plan.degrees, plan.workers
     model = [Path(experiment.model.type).name]
+    if isinstance(experiment.model, HuggingFace):
+        config = experiment.model.config
+        model += [experiment.model.pretrained or (config["model_type"] if isinstance(config, dict) else str(config))]
     if isinstance(experiment.model, Transformer):
         model += [counted(experiment.model.layers, "layer"), f"width {experiment.model.hidden}"]
     yield "Model", ", ".join([*model, *([counted(plan.parameters, "parameter")] if plan.parameters else [])])
@@ -36,16 +39,30 @@ def plan_rows(plan: Plan) -> Rows:
     )
 
     device = workers.device_name if workers.gpu else f"CPU, {counted(workers.threads, 'thread')} each"
-    schedule = f" ({plan.schedule})" if plan.stages else ""
-    yield (
-        "Layout",
-        f"{counted(degrees.workers, 'worker')} ({device}): data {degrees.data} x pipeline {degrees.pipeline}{schedule}"
-        f", {counted(plan.microbatches, 'microbatch', 'microbatches')} of {plan.micro_batch_size}",
+    microbatches = f"{counted(plan.microbatches, 'microbatch', 'microbatches')} of {plan.micro_batch_size}"
+    yield "Layout", f"{counted(degrees.workers, 'worker')} ({device}): {' x '.join(_axes(plan))}, {microbatches}"
+    stages = plan.pipeline.stages if plan.pipeline else ()
+    for index, stage in enumerate(stages):
+        place = f" on pipeline rank {stage.rank}" if len(stages) > degrees.pipeline else ""
+        yield "", f"stage {index}{place}: {_abridged(stage.modules)} ({counted(stage.parameters, 'parameter')})"
+
+    performance = experiment.performance
+    savings = [f"{performance.activation_checkpointing} recomputation"] * (
+        performance.activation_checkpointing != "none"
     )
-    for index, stage in enumerate(plan.stages):
-        yield "", f"stage {index}: {_abridged(stage.modules)} ({counted(stage.parameters, 'parameter')})"
+    savings += ["optimizer on the host"] * performance.offload
     reason = f" ({plan.compile_reason})" if plan.compile_reason else ""
-    yield "Compute", f"{plan.precision}, {'compiled' if plan.compile else 'not compiled'}{reason}"
+    yield "Compute", ", ".join([plan.precision, *savings, f"{'compiled' if plan.compile else 'not compiled'}{reason}"])
+
+
+def _axes(plan: Plan) -> Iterator[str]:
+    degrees = plan.degrees
+    sharding = "sharded" if degrees.shard == degrees.data else f"sharded in groups of {degrees.shard}"
+    yield f"data {degrees.data}" + (f" ({sharding})" if degrees.shard > 1 else "")
+    if plan.tensor:
+        yield f"tensor {degrees.tensor}" + (" (with sequence)" if plan.tensor.sequence_blocks else "")
+    if plan.pipeline:
+        yield f"pipeline {degrees.pipeline} ({plan.pipeline.schedule}{', traced' * (plan.pipeline.opaque is not None)})"
 
 
 def _abridged(modules: tuple[str, ...]) -> str:
@@ -59,6 +76,8 @@ def result_rows(result: Result, experiment: Experiment) -> Rows:
         f"{name} {value:.4f}" for name in ("train/loss", "val/loss") if (value := result.metrics.get(name)) is not None
     ]
     yield result.status.capitalize(), ", ".join([f"{result.run} at step {result.step:,}", *losses])
+    if result.mean_step_time_s:
+        yield "Speed", f"{result.mean_step_time_s:.3g} s a step on average, the first left out"
     yield "Folder", result.path
     if result.mlflow_run_id and experiment.tracking.mlflow:
         yield "MLflow", experiment.redact(_how_to_open(experiment.tracking.mlflow.tracking_uri, experiment.storage))

@@ -4,12 +4,10 @@ from pathlib import Path
 
 import torch
 
-from raytrain.config.loader import refusal
+from raytrain.config.loader import blaming
 from raytrain.config.plan import DataSummary
-from raytrain.config.rules import Conflict
 from raytrain.config.schema.experiment import Experiment
-from raytrain.core.blueprint import materialize
-from raytrain.core.errors import InputError
+from raytrain.core.piece import Piece
 from raytrain.data.corpus import Corpus
 from raytrain.engine.checkpoint import read_weights
 from raytrain.models.build import build_model, max_length
@@ -23,18 +21,15 @@ class Sampler:
         assert experiment.sample and data.cache
         self._experiment, self._config = experiment, experiment.sample
         self._tokenizer = Corpus(Path(data.cache)).tokenizer
-        try:
+        with blaming(experiment, "sample.prompt"):
             self._prompt: list[int] = self._tokenizer.encode(self._config.prompt).tolist()
-        except InputError as error:
-            raise refusal(experiment, Conflict(("sample.prompt",), f"{error} Leave it out.")) from None
 
     @torch.no_grad()
     def write(self, run: RunFolder) -> str:
         vocab_size, temperature = self._tokenizer.vocab_size, self._config.temperature
-        blueprint = build_model(self._experiment, vocab_size)
-        model = blueprint.module.eval()
-        materialize(blueprint, [model], torch.device("cpu"))
-        read_weights(run.checkpoints.folder(run.checkpoints.steps()[-1]), dict(model.named_parameters()))
+        model = build_model(self._experiment, vocab_size).whole(torch.device("cpu")).eval()
+        weights = {name: Piece.all_of(weight) for name, weight in model.named_parameters()}
+        read_weights(run.checkpoints.folder(run.checkpoints.steps()[-1]), weights)
 
         generator = torch.Generator().manual_seed(self._experiment.seed)
         tokens = list(self._prompt)

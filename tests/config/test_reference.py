@@ -48,6 +48,11 @@ def test_the_docs_show_real_keys_and_link_to_real_files(page):
         assert (page.parent / link).exists()
 
 
+@pytest.mark.parametrize("overlay", sorted(ROOT.glob("experiments/small/*.yaml")), ids=lambda file: file.name)
+def test_overlays_fit_their_experiments(overlay):
+    assert raytrain.load(ROOT / "experiments" / overlay.name, overlay).name == f"{overlay.stem}-small"
+
+
 def test_the_schema_takes_parts_of_experiments_and_rejects_mistakes():
     jsonschema.Draft202012Validator.check_schema(json_schema())
     assert editor_errors("extends: a.yaml\nmodel: {layers: 2}\nparallel: auto\nseed: ${a}") == []

@@ -47,8 +47,8 @@ def test_the_ranks_slices_make_up_the_global_batch(ranks):
         assert torch.equal(
             torch.cat([part.train(step).target for part in slices]), Batches(numbered(21), shuffled).train(step).target
         )
-    validation = [part.val(number) for number in range(slices[0].val_batches) for part in slices]
-    assert torch.cat([batch.target for batch in validation if batch]).tolist() == list(range(21))
+    validation = [part.val(n) for n in range(slices[0].val_batches) for part in slices if part.val_share(n)[0]]
+    assert torch.cat([batch.target for batch in validation]).tolist() == list(range(21))
 
 
 def test_overfitting_repeats_the_first_samples():

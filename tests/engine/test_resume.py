@@ -5,6 +5,7 @@ import torch
 
 from raytrain.core.events import CheckpointWritten, Started
 from tests.support.experiments import experiment, own, regression
+from tests.support.parity import layout
 from tests.support.ranks import RankError, train_on_ranks
 from tests.support.reference import assert_matches, run_reference
 
@@ -19,16 +20,23 @@ def interrupt(task):
 def assert_identical(resumed, unbroken):
     assert Started(3) in resumed.events
     torch.testing.assert_close(resumed.tensors(), unbroken.tensors(), rtol=0, atol=0)
-    for name in ("step", "train/loss", "train/grad_norm", "train/lr", "val/loss", "own/steps"):
+    for name in ("step", "train/loss", "train/grad_norm", "train/lr", "val/loss", "own/steps", "train/loss_scale"):
         assert resumed.series(name) == unbroken.series(name)
 
 
 @pytest.mark.parametrize(
-    "layout", [["parallel.data=4"], ["parallel.data=2", "parallel.pipeline=2"]], ids=["ddp", "2x2"]
+    "settings",
+    [
+        layout("data=4"),
+        layout("data=2 pipeline=2"),
+        [*layout("data=2 shard=true tensor=2 sequence=true"), "performance.offload=true"],
+        [*layout("pipeline=2 schedule=zbv"), "performance.precision=fp16"],
+    ],
+    ids=["ddp", "2x2", "sharded-tensor-offload", "zbv-fp16"],
 )
-def test_on_one_layout_it_is_equal_bit_for_bit(layout):
+def test_on_one_layout_it_is_equal_bit_for_bit(settings):
     task = experiment(
-        *layout,
+        *settings,
         "model.dropout=0.2",
         "data.shuffle=true",
         "data.args.train=20",
@@ -56,10 +64,18 @@ def test_users_optimizer_schedule_and_buffers_come_back():
     assert_identical(train_on_ranks(task, fresh=False), train_on_ranks(task))
 
 
-@pytest.mark.parametrize(("before", "after"), [("data=2", "pipeline=2"), ("pipeline=4", "data=1")])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("data=2", "pipeline=2"),
+        ("pipeline=4", "data=1"),
+        ("tensor=2 data=2 shard=true", "data=4 shard=2"),
+        ("data=1", "tensor=2 pipeline=2"),
+    ],
+)
 def test_on_another_layout_it_matches(before, after):
-    interrupt(experiment(f"parallel.{before}", checkpoint={"every": 3}, callbacks=[FAILING]))
-    resumed = train_on_ranks(experiment(f"parallel.{after}"), fresh=False)
+    interrupt(experiment(*layout(before), checkpoint={"every": 3}, callbacks=[FAILING]))
+    resumed = train_on_ranks(experiment(*layout(after)), fresh=False)
     assert Started(3) in resumed.events
     assert_matches(resumed, run_reference(experiment()))
 

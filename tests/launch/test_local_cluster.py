@@ -15,9 +15,11 @@ import raytrain
 from raytrain.core.storage import Location
 from raytrain.runs.folder import RunFolder
 from tests.support.command import COMMAND, raytrain_command, still_running, submit
-from tests.support.experiments import LANGUAGE, USER_CODE, experiment, own, regression, write
+from tests.support.experiments import LANGUAGE, ROOT, USER_CODE, experiment, own, own_model, regression, write
+from tests.support.parity import layout
 from tests.support.ranks import Outcome
 from tests.support.reference import assert_matches, run_reference
+from tests.support.user_models import MLP_PLAN
 
 pytestmark = pytest.mark.ray
 
@@ -44,12 +46,30 @@ def test_two_by_two_matches_from_another_folder_with_spaces_in_every_path():
     assert result["mlflow_run_id"]
     assert_matches(outcome_of(result), run_reference(experiment()))
     lines = done.stderr.splitlines()
-    expected = ["Model", "Data", "Train", "Layout", "stage", "Compute", "starting", "Run", "step", "Finished"]
+    expected = ["Model", "Data", "Train", "Layout", "stage", "Compute", "starting", "Run", "step", "Finished", "Speed"]
     assert {line.split()[0] for line in lines} == {*expected, "Folder", "MLflow"}
     log = Path(result["path"], "logs/rank-3.log").read_text()
     assert all("[rank 3 data 1 pipeline 1" in line for line in log.splitlines())
     assert log.count(f"read relative {Path.home()}") == 1
     assert submit(Path(result["path"], "experiment.yaml"), cwd="/") == result
+
+
+def test_eight_workers_on_every_axis_match():
+    everything = layout("data=2 shard=true tensor=2 sequence=true pipeline=2 schedule=interleaved")
+    assert_matches(outcome_of(submit(write(), *everything)), run_reference(experiment()))
+
+
+def test_verify_names_what_a_wrong_plan_breaks_and_writes_no_run():
+    file = write(model=own_model("FusedAttentionStack"), parallel={"tensor": 2, "tensor_plan": MLP_PLAN})
+    done = raytrain_command("verify", file, "--json", status=1)
+    assert "gradients: embed.weight, blocks.0.up.weight" in done.stderr
+    assert json.loads(done.stdout)["matches"] is False
+    assert [path.name for path in Path().iterdir()] == [file]
+
+
+def test_verify_passes_a_traced_hugging_face_pipeline():
+    files = [ROOT / "experiments" / folder / "gpt2-pipeline.yaml" for folder in (".", "small")]
+    assert "The layout matches one plain process over 3 steps" in raytrain_command("verify", *files).stdout
 
 
 def test_an_error_in_a_worker_shows_once_with_its_rank_and_no_secret(monkeypatch):

@@ -1,13 +1,21 @@
 """The CUDA and NCCL path."""
 
+import math
+import re
+
 import pytest
 
 from tests.parallel.test_parity import LAYOUTS
 from tests.support.experiments import experiment, own
+from tests.support.parity import check, layout
 from tests.support.ranks import RankError, train_on_ranks
 from tests.support.reference import assert_matches, run_reference
 
 ON_GPUS = "scaling.use_gpu=true"
+
+
+def workers(text):
+    return math.prod(int(size) for size in re.findall(r"(?:data|tensor|pipeline)=(\d+)", text))
 
 
 @pytest.mark.gpu
@@ -32,13 +40,18 @@ def test_a_checkpoint_from_the_cpu_resumes_on_a_gpu():
     assert_matches(resumed, run_reference(experiment()))
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [
-        pytest.param(layout, id=name, marks=pytest.mark.gpu(count=4 if "-" in name else 2))
-        for name, layout in LAYOUTS.items()
-    ],
-)
-def test_layouts_match_over_nccl(layout):
-    tiny = experiment(ON_GPUS, f"scaling.num_workers={4 if len(layout) == 3 else 2}", *layout)
-    assert_matches(train_on_ranks(tiny), run_reference(tiny))
+@pytest.mark.gpu
+@pytest.mark.parametrize("setting", ["offload=true", "activation_checkpointing=selective"])
+def test_memory_savers_match_on_a_gpu(setting):
+    check(ON_GPUS, "scaling.num_workers=1", f"performance.{setting}")
+
+
+@pytest.mark.gpu
+def test_fp16_agrees_to_its_rounding():
+    half = experiment(ON_GPUS, "scaling.num_workers=1", "performance.precision=fp16")
+    assert train_on_ranks(half).series("train/loss")[0] == pytest.approx(run_reference(half).losses[0], rel=2**-10)
+
+
+@pytest.mark.parametrize("text", [pytest.param(text, marks=pytest.mark.gpu(count=workers(text))) for text in LAYOUTS])
+def test_layouts_match_over_nccl(text):
+    check(ON_GPUS, f"scaling.num_workers={workers(text)}", *layout(text))

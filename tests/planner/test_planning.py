@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 import raytrain
 from raytrain.core.devices import Hardware
 from raytrain.data.prepare import prepare_data
+from raytrain.planner.balance import balance
 from raytrain.planner.planning import make_plan
 from raytrain.planner.resources import Resources
-from raytrain.planner.stages import balance
 from tests.support.experiments import experiment
 
 MODERN = Hardware("a device", fast_bf16=True, can_compile=True)
@@ -42,6 +42,16 @@ def test_workers_share_a_private_machines_cores(workers, cores, cpus, threads):
         (["scaling.resources_per_worker.CPU=3"], {"nodes": [{"CPU": 2}] * 2}, "room for 0"),
         ([], {"nodes": [{"CPU": 8, "GPU": 3}]}, "cannot be divided among 3"),
         (["performance.compile=true"], {"hardware": OLD}, "there is no compiler"),
+        (["parallel.backend=ucc"], {}, "this build of torch has no ucc, only gloo and nccl"),
+        (["parallel.backend=nccl"], {}, "nccl works on GPUs only"),
+        (
+            ["parallel.tensor=4", "scaling.num_workers=4"],
+            {"nodes": [{"CPU": 2}] * 2, "private": False},
+            "within one node",
+        ),
+        (["parallel.pipeline=2", "parallel.split=[block.1]"], {}, "Did you mean `blocks.1`"),
+        (["parallel.pipeline=2", "parallel.split=[blocks.1.mlp]"], {}, "a stage of a built-in model begins at"),
+        (["parallel.pipeline=2", "parallel.split=[blocks.1, blocks.2]"], {}, "the first stage cannot begin there"),
         (["eval.every=2"], {}, "there is no validation data"),
     ],
 )
@@ -70,8 +80,27 @@ def test_the_tuned_path_is_taken_where_it_pays():
 
 
 def test_a_large_output_layer_leaves_its_stage_fewer_blocks():
-    even, skewed = (plan("parallel.pipeline=2", f"data.vocab_size={size}").stages[1].modules for size in (16, 4000))
-    assert (even, skewed) == (("blocks.2", "blocks.3", "norm", "head"), ("blocks.3", "norm", "head"))
+    even, skewed = (plan("parallel.pipeline=2", f"data.vocab_size={size}").pipeline.starts for size in (16, 4000))
+    assert (even, skewed) == (["blocks.2"], ["blocks.3"])
+
+
+@pytest.mark.parametrize("split", ["[blocks.1]", "[embed, blocks.1]"])
+def test_stages_begin_where_the_user_says(split):
+    first, second = plan("parallel.pipeline=2", f"parallel.split={split}").pipeline.stages
+    assert (first.modules, second.modules[0]) == (("embed", "blocks.0"), "blocks.1")
+
+
+@pytest.mark.parametrize(("schedule", "ranks"), [("interleaved", [0, 1, 0, 1]), ("zbv", [0, 1, 1, 0])])
+def test_chunks_go_round_or_come_back(schedule, ranks):
+    stages = plan("parallel.pipeline=2", f"parallel.schedule={schedule}").pipeline.stages
+    assert [stage.rank for stage in stages] == ranks
+
+
+def test_settings_that_a_layout_leaves_idle_are_pointed_out():
+    cautions = plan("parallel.sequence=true", "parallel.shard=true", "performance.offload=true").cautions
+    assert ["parallel.shard" in cautions[0], "parallel.sequence" in cautions[1], "saves nothing" in cautions[2]] == [
+        True
+    ] * 3
 
 
 @given(st.lists(st.integers(0, 20), min_size=1, max_size=8), st.data())

@@ -24,8 +24,20 @@ LLAMA = ["model.type=llama", "model.layers=4", "model.heads=4", "model.kv_heads=
 LLAMA += ["model.ffn_hidden=48", "model.vocab_size=101", "model.max_seq_len=17"]
 
 
+HF_GPT2 = {"model_type": "gpt2", "n_layer": 4, "n_head": 4, "n_embd": 32, "vocab_size": 101}
+HF_GPT2 |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+HF_LLAMA = {"model_type": "llama", "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
+HF_LLAMA |= {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 101}
+HF_T5 = {"model_type": "t5", "num_layers": 2, "num_heads": 2, "d_model": 16, "d_kv": 8, "d_ff": 32, "vocab_size": 101}
+HF_T5 |= {"dropout_rate": 0.0}
+
+
 def own(name):
     return f"{USER_CODE}:{name}"
+
+
+def own_model(name, **args):
+    return {"type": f"{USER_CODE.with_name('user_models.py')}:{name}", "args": args}
 
 
 def write(name="experiment.yaml", base=LANGUAGE, **sections):

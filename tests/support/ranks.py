@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from multiprocessing.connection import wait
 
@@ -14,20 +14,31 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from raytrain.core import devices
+from raytrain.core.events import Metrics
+from raytrain.core.storage import Location
 from raytrain.core.usercode import working_in
 from raytrain.data.prepare import prepare_data
 from raytrain.engine.loop import train
+from raytrain.engine.probe import probe
 from raytrain.planner.planning import make_plan
 from raytrain.planner.resources import this_machine
 from raytrain.runs.catalog import create_run, find_match
+from raytrain.runs.folder import RunFolder
 from raytrain.runs.identity import identity_of
 from raytrain.runs.record import read_record
 from raytrain.runs.recorder import recording
+from raytrain.tools.verification import in_exact_arithmetic, judge
 
 TIMEOUT_S = 300
 # Ranks fork from a process that has imported everything, but has run no threads and has not touched CUDA.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["torch._dynamo", __name__])
+_PROCESSES.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        __name__,
+        *(f"transformers.models.{name}.modeling_{name}" for name in ("auto", "gpt2", "llama", "t5")),
+    ]
+)
 
 
 class RankError(Exception):
@@ -75,6 +86,17 @@ def train_on_ranks(experiment, *, inspect=None, fresh=True, compile_backend="aot
         arguments = (plan, run, inspect, compile_backend)
         returned = on_ranks(plan.degrees.workers, _train, *arguments, handle=handle, gpu=plan.workers.gpu)
     return Outcome(run, plan, events, returned)
+
+
+def verify_on_ranks(experiment, steps=3):
+    plan = replace(plan_of(in_exact_arithmetic(experiment)), dropout=False)
+    run, events = RunFolder(Location(experiment.storage), "verify", 1), []
+    on_ranks(plan.degrees.workers, _probe, plan, run, steps, handle=events.append, gpu=plan.workers.gpu)
+    return judge(plan, run, [event.values for event in events if isinstance(event, Metrics)])
+
+
+def _probe(send, plan, run, steps):
+    probe(plan, run, send, steps=steps)
 
 
 def _train(send, plan, run, inspect, compile_backend):
@@ -126,9 +148,7 @@ def _rank(rank, count, folder, gpu, environment, pipe, function, arguments):
         os.environ.update(environment)
         devices.occupy(torch.device("cuda", rank) if gpu else torch.device("cpu"), threads=1)
         store, timeout = dist.FileStore(f"{folder}/store", count), timedelta(seconds=TIMEOUT_S)
-        dist.init_process_group(
-            devices.collective_backend(gpu), store=store, rank=rank, world_size=count, timeout=timeout
-        )
+        dist.init_process_group(devices.default_backend(gpu), store=store, rank=rank, world_size=count, timeout=timeout)
         torch.save(function(lambda event: pipe.send(("event", event)), *arguments), f"{folder}/returned-{rank}")
         pipe.send(("done", None))
     except BaseException:

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from raytrain.core.blueprint import materialize
 from raytrain.models.build import build_model
 from tests.support import user_code
 
@@ -28,13 +27,11 @@ def named(config):
 
 
 def initial_model(experiment):
-    blueprint = build_model(experiment, data_vocab_size=None)
-    materialize(blueprint, [blueprint.module], torch.device("cpu"))
-    return blueprint.module.train()
+    return build_model(experiment, data_vocab_size=None).whole(torch.device("cpu")).train()
 
 
 def mean_cross_entropy(output, labels):
-    logits = getattr(output, "logits", output)
+    logits = output["logits"] if isinstance(output, dict) else output
     return F.cross_entropy(logits.flatten(0, -2), labels.flatten())
 
 
@@ -50,6 +47,8 @@ def run_reference(experiment, mean_loss=mean_cross_entropy):
         batch = collate(samples)
         if isinstance(batch, dict):
             labels = batch.pop("labels", None)
+            if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+                return model(**batch, labels=labels).loss
             return mean_loss(model(**batch), labels)
         return mean_loss(model(batch[0]), batch[1])
 

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -150,3 +151,37 @@ class FailOnce:
 class Misspelt:
     def on_epoch_end(self, training):
         pass
+
+
+def masked_rows():
+    """Padded on either side, which a causal model can only know from the mask."""
+
+    def masked(index, tokens, labels):
+        mask = torch.ones_like(tokens)
+        mask[: index % 3] = mask[17 - index % 4 :] = 0
+        return {"input_ids": tokens, "attention_mask": mask, "labels": labels.where(mask.bool(), -100)}
+
+    return {split: [masked(index, *row) for index, row in enumerate(rows)] for split, rows in uneven_rows().items()}
+
+
+def translations():
+    """The labels are shorter than the inputs, and do not line up with them."""
+    return {split: [row | {"labels": row["labels"][:9]} for row in rows] for split, rows in masked_rows().items()}
+
+
+class Overflow:
+    """Makes one rank's gradient infinite at one step."""
+
+    def __init__(self, step, rank):
+        self.step, self.rank = step, rank
+
+    def on_train_start(self, training):
+        if training.rank == self.rank:
+            weight = [weight for weight in training.model.parameters() if not weight.is_meta][-1]
+            weight.register_hook(lambda gradient: gradient + float("inf") if training.step == self.step else gradient)
+
+
+class Stall:
+    def on_step_start(self, training):
+        if training.rank == 1:
+            time.sleep(200)

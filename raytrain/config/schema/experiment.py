@@ -65,7 +65,7 @@ class Experiment(Section):
     parallel: Parallel = Field(default_factory=Parallel)
     """How the model and the batch are spread over the workers. `parallel: auto` leaves every key to raytrain."""
     performance: Performance = Field(default_factory=Performance)
-    """Precision and compilation."""
+    """Precision, compilation, and ways to trade time for memory."""
     scaling: Scaling = Field(default_factory=Scaling)
     """The workers."""
     eval: Eval = Field(default_factory=Eval)

@@ -1,6 +1,6 @@
 """The sections that say what is learned. Together with the seed they identify a run."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -71,8 +71,23 @@ class Llama(Transformer):
     """Use the token embedding as the output layer too."""
 
 
+class HuggingFace(Section):
+    """An untouched causal or encoder-decoder language model from `transformers`."""
+
+    type: Literal["hf"] = "hf"
+    """Selects this model."""
+    pretrained: Annotated[Text | None, RelativeToFile] = None
+    """The id or folder of a model to start from."""
+    config: Annotated[dict[str, Any] | Text | None, RelativeToFile] = None
+    """Changes to its configuration. Without `pretrained` the weights are random, and this is the whole configuration:
+    a mapping with `model_type`, or the id or folder of a model to take it from."""
+
+
 Model = Annotated[
-    Annotated[Gpt, tagged("gpt")] | Annotated[Llama, tagged("llama")] | Annotated[UserCode, tagged(USER_CODE)],
+    Annotated[Gpt, tagged("gpt")]
+    | Annotated[Llama, tagged("llama")]
+    | Annotated[HuggingFace, tagged("hf")]
+    | Annotated[UserCode, tagged(USER_CODE)],
     by_type("gpt"),
 ]
 
@@ -113,6 +128,8 @@ class SyntheticData(Loading):
     """Tokens in a sample."""
     min_seq_len: Size | None = None
     """If set, each step draws its sequence length between this and `seq_len`."""
+    attention_mask: bool = False
+    """Pad each sample by a random amount, and give the model an `attention_mask`."""
     samples: Count = 1_000_000
     """Training samples in an epoch."""
     val_samples: Annotated[int, Field(ge=0)] = 0

@@ -4,34 +4,63 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from raytrain.config.schema.base import Auto, Count, Duration, NonNegative, RelativeToFile, Section, Text
+from raytrain.config.schema.base import Auto, Count, Duration, NonNegative, RelativeToFile, Section, Text, seconds
 
 Degree = Annotated[int, Field(ge=1, le=2**20)]
-Schedule = Literal["gpipe", "1f1b"]
-Precision = Literal["fp32", "bf16"]
+Schedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"]
+Precision = Literal["fp32", "bf16", "fp16"]
+TensorStyle = Literal["column", "row", "embedding", "logits", "column_gather", "row_split", "input", "partial"]
 
 
 class Parallel(Section):
     data: Degree | Auto = "auto"
     """Copies of the model, each with a slice of the batch. `auto`: as many as the workers allow."""
+    shard: bool | Degree | Auto = False
+    """`true` spreads weights, gradients and optimizer state over the `data` workers (FSDP). A number does so within
+    groups of that many, and replicates across the groups. `auto`: `false`."""
+    tensor: Degree | Auto = 1
+    """Workers that each hold a part of every large layer. `auto`: those that `data` and `pipeline` leave."""
+    tensor_plan: dict[Text, TensorStyle] | None = None
+    """How `tensor` splits each module, by name; `*` stands for one part of a name. Default: the model's own plan."""
+    sequence: bool | Auto = False
+    """Between those layers, give each `tensor` worker a part of the sequence. `auto`: `false`."""
+    sequence_dim: Annotated[int, Field(ge=0, le=7)] = 1
+    """The axis of your own model's activations that `sequence` splits."""
     pipeline: Degree | Auto = 1
     """Workers that each hold some of the model's layers. `auto`: those that `data` leaves."""
     schedule: Schedule | Auto = "1f1b"
     """The order in which a pipeline runs its microbatches. `auto`: `1f1b`."""
+    chunks: Annotated[int, Field(ge=1, le=64)] | Auto = "auto"
+    """Stages on each pipeline worker. `auto`: 1 for `gpipe` and `1f1b`, otherwise 2, or as many as `split` names."""
+    split: Annotated[list[Text], Field(min_length=1)] | Auto = "auto"
+    """The modules at which stages begin; the first stage's may be left out. `auto`: stages of about equal cost."""
     micro_batch_size: Degree | Auto = "auto"
     """Samples in one forward pass. `auto`: the most that fit a token budget and keep a pipeline busy."""
+    backend: Literal["nccl", "gloo", "ucc"] | Auto = "auto"
+    """The library through which workers talk. `auto`: `nccl` on GPUs, `gloo` on CPUs."""
+    timeout: Duration | Annotated[float, Field(gt=0, le=1e6)] = "30m"
+    """How long a worker waits for the others before the run fails. A number is seconds."""
 
     @model_validator(mode="before")
     @classmethod
     def _expand_auto(cls, value: Any) -> Any:
-        return dict.fromkeys(["data", "pipeline", "schedule"], "auto") if value == "auto" else value
+        keys = ["data", "shard", "tensor", "sequence", "pipeline", "schedule"]
+        return dict.fromkeys(keys, "auto") if value == "auto" else value
+
+    @property
+    def timeout_s(self) -> float:
+        return seconds(self.timeout) if isinstance(self.timeout, str) else self.timeout
 
 
 class Performance(Section):
     precision: Precision | Auto = "auto"
-    """The type of the arithmetic. Weights stay in fp32. `auto`: bf16 where the hardware has it."""
+    """The type of the arithmetic. Weights stay in fp32, and `fp16` scales the loss. `auto`: bf16 where it is fast."""
     compile: bool | Auto = "auto"
     """Use `torch.compile`. `auto`: if there is a compiler and the run is long enough to repay it."""
+    activation_checkpointing: Literal["none", "selective", "full"] = "none"
+    """Recompute activations in the backward pass: all of each block's, or all but its matrix products and attention."""
+    offload: bool = False
+    """Keep the optimizer's state in the host's memory, and run its update there."""
     tf32: bool = True
     """Let GPUs round the inputs of fp32 matrix products to TensorFloat-32."""
 

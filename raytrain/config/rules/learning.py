@@ -1,0 +1,122 @@
+"""Rules on what is learned."""
+
+from raytrain.config.layout import divisors
+from raytrain.config.rules.base import Conflict, Conflicts, Rules, near
+from raytrain.config.schema.base import Section, UserCode
+from raytrain.config.schema.learning import (
+    Decay,
+    Descent,
+    HuggingFace,
+    Llama,
+    SyntheticData,
+    TextData,
+    Train,
+    Transformer,
+    WarmUp,
+    Wsd,
+    in_steps,
+)
+from raytrain.config.schema.running import Sample
+from raytrain.core.text import listed
+
+rules = Rules()
+
+
+@rules.add
+def run_has_one_length(train: Train) -> Conflicts:
+    keys = ("train.max_steps", "train.epochs", "train.max_tokens")
+    given = [key for key in keys if getattr(train, key.removeprefix("train.")) is not None]
+    if not given:
+        yield Conflict(keys, "the run has no length. Set `max_steps`, `epochs` or `max_tokens` under `train`.")
+    if len(given) > 1:
+        yield Conflict((*given,), f"{listed(given, 'and')} each give a length. Keep one, and set the rest to null.")
+
+
+@rules.add
+def heads_divide_the_width(model: Section) -> Conflicts:
+    if not isinstance(model, Transformer):
+        return
+    if model.hidden % model.heads:
+        yield Conflict(
+            ("model.heads", "model.hidden"),
+            f"{model.heads} heads do not divide model.hidden ({model.hidden}). "
+            f"Use {near(model.heads, divisors(model.hidden))} heads.",
+        )
+    elif isinstance(model, Llama) and model.hidden // model.heads % 2:
+        yield Conflict(
+            ("model.heads", "model.hidden"),
+            f"rotary positions need an even head width, and hidden / heads is {model.hidden // model.heads}. "
+            f"Make model.hidden a multiple of {2 * model.heads}.",
+        )
+    if isinstance(model, Llama) and model.kv_heads and model.heads % model.kv_heads:
+        yield Conflict(
+            ("model.kv_heads", "model.heads"),
+            f"{model.kv_heads} does not divide the {model.heads} heads. "
+            f"Use {near(model.kv_heads, divisors(model.heads))}.",
+        )
+
+
+@rules.add
+def model_can_read_the_data(model: Section, data: Section) -> Conflicts:
+    if not isinstance(model, Transformer):
+        return
+    if isinstance(data, UserCode):
+        for key in ("vocab_size", "max_seq_len"):
+            if getattr(model, key) is None:
+                yield Conflict((f"model.{key}",), "your own dataset does not tell raytrain this size. Set it.")
+        return
+    assert isinstance(data, TextData | SyntheticData)
+    if model.max_seq_len and model.max_seq_len < data.seq_len:
+        yield Conflict(
+            ("model.max_seq_len", "data.seq_len"), f"is less than data.seq_len ({data.seq_len}). Raise or remove it."
+        )
+    vocabulary = data.vocab_size if isinstance(data, SyntheticData) else {"byte": 256, "char": 1}[data.tokenizer]
+    if model.vocab_size and model.vocab_size < vocabulary:
+        yield Conflict(
+            ("model.vocab_size", "data.vocab_size", "data.tokenizer"),
+            f"is less than the data's {vocabulary:,} tokens. Raise or remove it.",
+        )
+
+
+@rules.add
+def lengths_form_a_range(data: Section) -> Conflicts:
+    if isinstance(data, SyntheticData) and data.min_seq_len and data.min_seq_len > data.seq_len:
+        yield Conflict(("data.min_seq_len", "data.seq_len"), f"is more than data.seq_len ({data.seq_len}). Lower it.")
+
+
+@rules.add
+def sample_needs_a_language_model(sample: Sample | None, model: Section, data: Section) -> Conflicts:
+    if sample and not (isinstance(model, Transformer) and isinstance(data, TextData)):
+        yield Conflict(("sample",), "needs a built-in model and `text` data. Set `sample` to null.")
+
+
+@rules.add
+def decay_goes_down(lr_scheduler: Section, optimizer: Section) -> Conflicts:
+    if isinstance(lr_scheduler, Decay) and isinstance(optimizer, Descent) and lr_scheduler.min_lr > optimizer.lr:
+        yield Conflict(("lr_scheduler.min_lr", "optimizer.lr"), f"is above optimizer.lr ({optimizer.lr:g}). Lower it.")
+
+
+@rules.add
+def warmup_ends_before_the_decay(lr_scheduler: Section, train: Train) -> Conflicts:
+    if isinstance(lr_scheduler, WarmUp) and lr_scheduler.start_lr is not None and not lr_scheduler.warmup:
+        yield Conflict(
+            ("lr_scheduler.start_lr", "lr_scheduler.warmup"), "has no effect without a warm-up. Set `warmup` too."
+        )
+    if isinstance(lr_scheduler, Wsd) and train.max_steps:
+        warmup, decay = (in_steps(part, train.max_steps) for part in (lr_scheduler.warmup, lr_scheduler.decay))
+        if warmup + decay > train.max_steps:
+            yield Conflict(
+                ("lr_scheduler.decay", "lr_scheduler.warmup", "train.max_steps"),
+                f"{warmup} steps of warm-up and {decay} of decay exceed the run's {train.max_steps}. Shorten one.",
+            )
+
+
+@rules.add
+def hugging_face_model_has_one_source(model: Section) -> Conflicts:
+    if not isinstance(model, HuggingFace):
+        return
+    keys = ("model.config", "model.pretrained")
+    if model.pretrained and isinstance(model.config, str):
+        yield Conflict(keys, "`pretrained` brings its own configuration. Give a mapping of changes to it, or nothing.")
+    if not model.pretrained and not isinstance(model.config, str) and "model_type" not in (model.config or {}):
+        yield Conflict(keys, "set model.pretrained, or for random weights a `config` such as {model_type: gpt2}.")

@@ -1,0 +1,26 @@
+"""The part of a tensor that one rank holds."""
+
+from dataclasses import dataclass, replace
+
+from torch import Size, Tensor
+
+
+@dataclass(frozen=True)
+class Piece:
+    tensor: Tensor
+    offset: tuple[int, ...]
+    whole: Size
+
+    @classmethod
+    def all_of(cls, tensor: Tensor) -> "Piece":
+        return cls(tensor, (0,) * tensor.ndim, tensor.shape)
+
+    def narrow(self, dim: int, start: int, length: int) -> "Piece":
+        return replace(self.moved(dim, start), tensor=self.tensor.narrow(dim, start, length))
+
+    def moved(self, dim: int, by: int) -> "Piece":
+        return replace(self, offset=(*self.offset[:dim], self.offset[dim] + by, *self.offset[dim + 1 :]))
+
+    def holding(self, tensor: Tensor) -> "Piece":
+        """The same part of another tensor, such as this one's gradient."""
+        return replace(self, tensor=tensor)

@@ -1,0 +1,102 @@
+"""Spreading a blueprint over the mesh."""
+
+from collections import defaultdict
+from functools import partial
+
+import torch
+
+from raytrain.config.layout import ZERO_BUBBLE_SCHEDULES
+from raytrain.config.plan import Plan
+from raytrain.core import devices
+from raytrain.core.blueprint import Blueprint
+from raytrain.parallel.executor import Executor, PlainExecutor
+from raytrain.parallel.gradients import GradientSum
+from raytrain.parallel.linear import Multiply, Projection, is_linear, multiply
+from raytrain.parallel.mesh import Mesh
+from raytrain.parallel.model import ParallelModel
+from raytrain.parallel.pipeline.deferred import DeferredGradients
+from raytrain.parallel.pipeline.executor import PipelineExecutor
+from raytrain.parallel.pipeline.stages import StageModule, stage_runner
+from raytrain.parallel.placement import Placement
+from raytrain.parallel.recompute import recomputing
+from raytrain.parallel.tensor.apply import TensorParallel
+from raytrain.parallel.weights import HeldWeight
+
+
+def parallelize(blueprint: Blueprint, plan: Plan, mesh: Mesh) -> ParallelModel:
+    """Change the blueprint's module in place, from the inside out: layers, blocks, stages, replicas."""
+    module, pipeline = blueprint.module, plan.pipeline
+    autocast = partial(devices.autocast, mesh.device, plan.precision)
+    stored = module.state_dict().keys()
+    stages: list[StageModule] = []
+    if pipeline:
+        run = stage_runner(blueprint, pipeline, mesh.device)
+        own = [index for index, stage in enumerate(pipeline.stages) if stage.rank == mesh.pipeline.rank]
+        stages = [StageModule(index, pipeline, module, run, autocast) for index in own]
+
+    deferred = DeferredGradients() if pipeline and pipeline.schedule in ZERO_BUBBLE_SCHEDULES else None
+    tensor = _split_layers(blueprint, plan, mesh, deferred)
+    _wrap_blocks(blueprint, plan)
+    placement = Placement(blueprint, pipeline, mesh, tensor)
+    weights = placement.place(stages)
+
+    executor = PipelineExecutor(stages, pipeline, mesh, deferred) if pipeline else PlainExecutor(module, mesh, autocast)
+    return ParallelModel(
+        blueprint,
+        mesh,
+        weights,
+        stored_buffers=[name for name in placement.own if name not in weights and name in stored],
+        tensors=placement.tensors,
+        executor=executor,
+        sharding=placement.sharding,
+        gradient_sums=_gradient_sums(weights, placement, tensor, executor, mesh),
+        split_cross_entropy=tensor.cross_entropy,
+    )
+
+
+def _split_layers(blueprint: Blueprint, plan: Plan, mesh: Mesh, deferred: DeferredGradients | None) -> TensorParallel:
+    # A compiled block has one backward graph, of which nothing can be put off.
+    product: Multiply = multiply
+    if deferred and not plan.compile:
+        product = deferred.multiply
+        for layer in filter(is_linear, blueprint.module.modules()):
+            layer.forward = Projection(layer, product)
+    tensor = TensorParallel(blueprint.module, plan.tensor, mesh.tensor)
+    stage_starts = {stage.modules[0] for stage in plan.pipeline.stages if stage.modules} if plan.pipeline else set()
+    tensor.apply(product, plan.experiment.parallel.sequence_dim, [blueprint.chain], stage_starts)
+    return tensor
+
+
+def _wrap_blocks(blueprint: Blueprint, plan: Plan) -> None:
+    """Blocks are compiled one by one, so that they share one graph and FSDP's hooks stay outside of it."""
+    recompute = plan.experiment.performance.activation_checkpointing
+    is_only_replicated = plan.degrees.workers == plan.degrees.data and plan.degrees.shard == 1
+    compiles_whole = plan.compile and is_only_replicated and not blueprint.is_built_in
+    for block in dict.fromkeys(map(blueprint.module.get_submodule, blueprint.blocks)):
+        if recompute != "none":
+            block.forward = recomputing(block, recompute)
+        if plan.compile and not compiles_whole:
+            block.forward = torch.compile(block.forward)
+    if compiles_whole:
+        blueprint.module.compile()
+
+
+def _gradient_sums(
+    weights: dict[str, HeldWeight], placement: Placement, tensor: TensorParallel, executor: Executor, mesh: Mesh
+) -> list[GradientSum]:
+    """Tied weights go last, so that their copies end with the very same sum."""
+    trained = {name: weight for name, weight in weights.items() if weight.parameter.requires_grad}
+    unsharded = [] if executor.averages_unsharded_weights else [w for w in trained.values() if not w.is_sharded]
+    partial_weights = tensor.partial_weights()
+    sums = [
+        GradientSum(mesh.data, unsharded, scale=1 / mesh.data.size),
+        GradientSum(mesh.tensor, [weight for name, weight in trained.items() if name in partial_weights]),
+    ]
+    tied = defaultdict(list)
+    for name, ranks in placement.ranks.items():
+        if len(ranks) > 1:
+            tied[ranks].append(name)
+    for ranks, names in tied.items():
+        if axis := mesh.across_stages(ranks):
+            sums.append(GradientSum(axis, [trained[name] for name in names if name in trained]))
+    return sums

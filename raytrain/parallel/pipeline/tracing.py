@@ -1,0 +1,222 @@
+"""Recording a model's forward pass on fake tensors.
+
+Blocks are recorded as calls of the real modules, and only the code between them as torch functions. So a stage runs the
+user's own layers, in their present mode, with whatever tensor parallelism, sharding, recomputation and compilation have
+been applied to them. `torch.export` would flatten those away, and fix the mode and the device.
+"""
+
+import copy
+import enum
+import logging
+import random
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._subclasses import fake_tensor  # the only way to run without memory on a real device, under autocast
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from raytrain.core.batch import Batch, map_leaves, map_tensors, tensors_in
+from raytrain.core.errors import InputError, model_line
+from raytrain.core.module_tensors import ModuleTensors, is_within
+from raytrain.parallel.pipeline.program import Attribute, Program, Step, Value
+
+_NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+_PLAIN = (
+    type(None),
+    type(...),
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    range,
+    enum.Enum,
+    np.generic,
+    torch.dtype,
+    torch.device,
+)
+_PLAIN += (torch.layout, torch.memory_format, slice)  # type: ignore[assignment]
+_INSTEAD = "Move that into a block, make the model an nn.Sequential, or use parallel.shard in place of a pipeline."
+
+
+class UntraceableError(InputError):
+    def __init__(self, reason: str, where: str | None, mend: str = _INSTEAD) -> None:
+        super().__init__(f"the model cannot be split into stages: {reason}{f', at {where}' if where else '.'}\n{mend}")
+
+
+class Tracer:
+    """Keeps a weightless twin of the model as it is now, so it can trace again after the model has been spread out."""
+
+    def __init__(self, model: nn.Module, opaque: Collection[str], device: torch.device) -> None:
+        self._model, self._device = model, device
+        self._fake_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+        tensors = ModuleTensors(model)
+        fakes = {name: self._fake(tensors[name]) for name in tensors}
+        try:
+            self._twin = copy.deepcopy(model, {id(tensors[name]): fake for name, fake in fakes.items()})
+        except Exception as error:
+            raise UntraceableError(f"it cannot be copied ({error})", None, "Keep such objects out of it.") from None
+        self._attributes = {id(fake): Attribute(name) for name, fake in fakes.items()}
+        self._recorder: _Recorder | None = None
+        for name, module in self._twin.named_modules():
+            self._watch(name, module, is_opaque=any(is_within(name, whole) for whole in opaque))
+
+    def trace(self, batch: Batch, *, count_flops: bool = False) -> Program:
+        """The forward pass for a batch of these shapes, in the mode that the model is in."""
+        for twin, real in zip(self._twin.modules(), self._model.modules(), strict=True):
+            twin.training = real.training
+        args, kwargs = map_tensors(self._fake, (batch.args, batch.kwargs))
+        counter = FlopCounterMode(display=False) if count_flops else None
+        recorder = self._recorder = _Recorder(tensors_in((args, kwargs)), self._attributes, self._device, counter)
+        with _explained(), self._fake_mode, counter or nullcontext(), recorder:
+            recorder.finish(self._twin(*args, **kwargs))
+        self._recorder = None
+        return recorder.program()
+
+    def _fake(self, tensor: Tensor) -> Tensor:
+        with self._fake_mode:
+            fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device)
+            return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+
+    def _watch(self, name: str, module: nn.Module, is_opaque: bool) -> None:
+        """Hooks would not do: a module's own hooks must count as part of its call, and a failed call must be caught."""
+        call = type(module).__call__
+
+        def watched(this: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            assert self._recorder
+            return self._recorder.call(name, lambda: call(this, *args, **kwargs), (args, kwargs), is_opaque)
+
+        kind = type(module)
+        module.__class__ = type(kind.__name__, (kind,), {"__call__": watched, "__module__": kind.__module__})
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(
+        self,
+        inputs: list[Tensor],
+        attributes: dict[int, Attribute],
+        device: torch.device,
+        counter: FlopCounterMode | None,
+    ) -> None:
+        super().__init__()
+        self._attributes, self._device, self._counter = attributes, device, counter
+        self._known: dict[int, tuple[Tensor, Value, bool]] = {}  # holds the tensors, so that no id is used twice
+        self._steps: list[Step] = []
+        self._entered: dict[str, int] = {}
+        self._is_inside = False
+        self._flops = 0
+        self._grad, self._autocast = torch.is_grad_enabled(), torch.is_autocast_enabled(device.type)
+        self._python_randomness = _python_randomness()
+        self._inputs = self._name(inputs)
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._is_inside:
+            return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if tensors_in(result) or getattr(func, "__name__", "") == "__setitem__":
+            self._add(func, self._refer((tuple(args), kwargs or {})), result)
+        return result
+
+    def call(self, name: str, run: Callable[[], Any], arguments: Any, is_opaque: bool) -> Any:
+        if self._is_inside:
+            return run()
+        self._entered.setdefault(name, len(self._steps))
+        if not is_opaque:
+            return run()
+
+        self._is_inside, assumed_shape = True, None
+        try:
+            self._check_randomness()
+            references = self._refer(arguments)
+            try:
+                result = run()
+            except _NEEDS_DATA:
+                result = tensors_in(arguments)[0].clone()
+                assumed_shape = result.shape
+            self._python_randomness = _python_randomness()  # what a block draws, it draws again on every call
+            self._add(name, references, result, assumed_shape)
+        finally:
+            self._is_inside = False
+        return result
+
+    def finish(self, output: Any) -> None:
+        self._is_inside = True
+        self._check_randomness()
+        self._add(_returned, self._refer(((output,), {})), None)
+
+    def program(self) -> Program:
+        return Program(self._inputs, tuple(self._steps), self._entered)
+
+    def _add(self, target: Any, arguments: Any, result: Any, assumed_shape: torch.Size | None = None) -> None:
+        flops = self._counter.get_total_flops() - self._flops if self._counter else 0
+        self._flops += flops
+        with_grad = torch.is_grad_enabled() or not self._grad
+        with_autocast = torch.is_autocast_enabled(self._device.type) or not self._autocast
+        results = self._name(tensors_in(result))
+        self._steps.append(Step(target, arguments, results, flops, with_grad, with_autocast, assumed_shape))
+
+    def _name(self, tensors: list[Tensor]) -> tuple[Value, ...]:
+        values = tuple(Value() for _ in tensors)
+        for tensor, value in zip(tensors, values, strict=True):
+            self._known[id(tensor)] = tensor, value, torch.is_grad_enabled() or tensor.requires_grad
+        return values
+
+    def _refer(self, arguments: Any) -> Any:
+        """The arguments, with each tensor replaced by where it comes from."""
+
+        def reference(leaf: Any) -> Any:
+            if id(leaf) in self._attributes:
+                return self._attributes[id(leaf)]
+            if id(leaf) in self._known:
+                tensor, value, may_have_grad = self._known[id(leaf)]
+                if tensor.requires_grad and not may_have_grad:
+                    reason = "a custom autograd.Function is used between its blocks"
+                    raise UntraceableError(reason, model_line(), "Call it from a small nn.Module of its own.")
+                return value
+            if isinstance(leaf, fake_tensor.FakeTensor):
+                raise UntraceableError("a tensor leaves a block other than as its return value", model_line())
+            if not isinstance(leaf, (*_PLAIN, Tensor)):
+                reason = f"a {type(leaf).__name__} is passed between its blocks"
+                raise UntraceableError(reason, model_line(), "Pass tensors, plain values, and tuples or dicts of them.")
+            return leaf
+
+        return map_leaves(reference, arguments)
+
+    def _check_randomness(self) -> None:
+        if _python_randomness() != self._python_randomness:
+            raise UntraceableError("it draws from Python's or NumPy's generator between its blocks", model_line())
+
+
+def _returned(output: Any) -> Any:
+    return output
+
+
+def _python_randomness() -> object:
+    return random.getstate(), str(np.random.get_state()[1:3])  # type: ignore[index]
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """Turn what goes wrong into a refusal, and keep torch from also logging it with a traceback."""
+    logger = logging.getLogger(fake_tensor.__name__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except InputError:
+        raise
+    except _NEEDS_DATA as error:
+        raise UntraceableError("its code between blocks depends on a tensor's values", model_line(error)) from None
+    except Exception as error:
+        reason = f"a trial run without data raised {type(error).__name__}: {str(error).strip().splitlines()[0]}"
+        raise UntraceableError(
+            reason, model_line(error), "Check the model with --debug, or use parallel.shard."
+        ) from None
+    finally:
+        logger.disabled = was_disabled

@@ -1,0 +1,90 @@
+"""Giving a rank the values that it holds, and no others."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from raytrain.config.plan import Pipeline
+from raytrain.core.blueprint import Blueprint
+from raytrain.core.module_tensors import ModuleTensors, is_within
+from raytrain.core.piece import Piece
+from raytrain.parallel.mesh import Mesh
+from raytrain.parallel.pipeline.stages import StageModule
+from raytrain.parallel.sharding import Sharding
+from raytrain.parallel.tensor.apply import TensorParallel
+from raytrain.parallel.weights import HeldWeight, local
+
+
+class Placement:
+    def __init__(self, blueprint: Blueprint, pipeline: Pipeline | None, mesh: Mesh, tensor: TensorParallel) -> None:
+        self._blueprint, self._pipeline, self._mesh, self._tensor = blueprint, pipeline, mesh, tensor
+        blueprint.fill_buffers()
+        self.tensors = ModuleTensors(blueprint.module)
+
+        stages_of: dict[str, list[int]] = defaultdict(list)
+        for stage in pipeline.stages if pipeline else ():
+            for name in self.tensors.within([*stage.modules, *stage.tensors]):
+                stages_of[name].append(stage.rank)
+        self.ranks = {name: tuple(sorted(set(stages_of[name]))) or (0,) for name in self.tensors}
+        """The places along the pipeline axis that hold each tensor."""
+        self.own = [name for name, ranks in self.ranks.items() if mesh.pipeline.rank in ranks]
+
+        # FSDP gathers a weight around the calls of one module. It cannot serve two stages, or code between modules.
+        loose = [name for stage in pipeline.stages for name in stage.tensors] if pipeline else []
+        self._in_several_stages = {name for name, stages in stages_of.items() if len(stages) > 1}
+        self.sharding = Sharding(
+            mesh, self.tensors, [*loose, *self._in_several_stages], uses_all_weights=blueprint.is_built_in
+        )
+        self._pieces: dict[str, Piece] = {}
+
+    def place(self, stages: Sequence[StageModule]) -> dict[str, HeldWeight]:
+        """Each block is sharded as soon as it has its values, so a rank never has more than one too many."""
+        for name in self.ranks.keys() - set(self.own):
+            self.tensors.assign(name, self.tensors[name].detach().to("meta"))
+        if self._pipeline:
+            for stage in stages:
+                self._place_root(stage, self._pipeline.stages[stage.index].modules)
+        else:
+            self._place_root(self._blueprint.module, [""])
+        self._fill(self.own)
+        return {name: self._held(name) for name in self.own if isinstance(self.tensors[name], nn.Parameter)}
+
+    def _place_root(self, root: nn.Module, parts: Sequence[str]) -> None:
+        for block in self._blueprint.blocks:
+            if any(is_within(block, part) for part in parts) and self._owns_its_weights(block):
+                self._place_unit(self._blueprint.module.get_submodule(block), [block], is_root=False)
+        self._place_unit(root, parts, is_root=True)
+
+    def _owns_its_weights(self, block: str) -> bool:
+        names = self.tensors.weights_within([block])
+        is_tied_outside = any(not is_within(alias, block) for name in names for alias in self.tensors.aliases[name])
+        return not is_tied_outside and self._in_several_stages.isdisjoint(names)
+
+    def _place_unit(self, unit: nn.Module, parts: Sequence[str], is_root: bool) -> None:
+        self._fill(self.tensors.within(parts))
+        self.sharding.shard(unit, parts, is_root=is_root)
+
+    def _fill(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self._pieces:
+                piece = self._tensor.own_part(name, self._blueprint.initial(name, self.tensors[name]))
+                # A slice must be copied, or it would keep the whole alive.
+                value = piece.tensor.to(self._mesh.device, copy=self._tensor.is_split(name)).contiguous()
+                self.tensors.assign(name, value)
+                self._pieces[name] = piece.holding(torch.empty_like(value, device="meta"))
+
+    def _held(self, name: str) -> HeldWeight:
+        # FSDP has replaced the weight only in those of its places that lie within the unit.
+        versions = [self.tensors[alias] for alias in self.tensors.aliases[name]]
+        parameter = next((version for version in versions if isinstance(version, DTensor)), versions[0])
+        assert isinstance(parameter, nn.Parameter)
+        self.tensors.assign(name, parameter)
+
+        mesh, is_sharded = self._mesh, isinstance(parameter, DTensor)
+        piece = self.sharding.own_part(self._pieces[name]) if is_sharded else self._pieces[name]
+        copies = (mesh.replicas if is_sharded else mesh.data).size * len(self.ranks[name])
+        copies *= 1 if self._tensor.is_split(name) else mesh.tensor.size
+        return HeldWeight(parameter, piece.holding(local(parameter)), copies)

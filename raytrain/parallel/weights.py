@@ -1,0 +1,29 @@
+"""A weight as one rank holds it."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from raytrain.core.piece import Piece
+
+
+@dataclass(frozen=True)
+class HeldWeight:
+    parameter: nn.Parameter
+    """Where the model finds it, and autograd leaves its gradient. Under FSDP this is a DTensor."""
+    piece: Piece
+    """Its values on this rank, as a plain tensor on the same memory."""
+    copies: int
+    """The number of ranks that hold this very piece."""
+
+    @property
+    def is_sharded(self) -> bool:
+        return isinstance(self.parameter, DTensor)
+
+    def gradient(self) -> Tensor | None:
+        return None if self.parameter.grad is None else local(self.parameter.grad)
+
+
+def local(tensor: Tensor) -> Tensor:
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()

@@ -1,0 +1,55 @@
+"""The reference experiments: planned at full size, and trained with their small overlays."""
+
+import pytest
+
+import raytrain
+from raytrain.core.devices import Hardware
+from raytrain.core.usercode import working_in
+from raytrain.data.prepare import prepare_data
+from raytrain.planner.planning import make_plan
+from raytrain.planner.resources import Resources
+from tests.support.experiments import ROOT
+from tests.support.ranks import train_on_ranks, verify_on_ranks
+
+CLUSTER = Resources([{"CPU": 96, "GPU": 8}] * 8, private=False, hardware=lambda _: Hardware("a GPU", True, True))
+
+
+def small(name):
+    files = [ROOT / "experiments" / folder / f"{name}.yaml" for folder in (".", "small")]
+    return raytrain.load(*files, "tracking.mlflow=false")
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "degrees", "microbatches"),
+    [
+        ("gpt2-pipeline", 354_823_168, (1, 1, 2), 2),
+        ("mlp-tensor-sequence", 2_147_942_400, (2, 2, 2), 8),
+        ("gpt3-overfit", 2_651_553_280, (16, 4, 1), 1),
+    ],
+)
+def test_the_full_size_can_be_planned(name, parameters, degrees, microbatches):
+    experiment = raytrain.load(ROOT / "experiments" / f"{name}.yaml")
+    with working_in(experiment.working_dir):
+        plan = make_plan(experiment, prepare_data(experiment), CLUSTER)
+    assert (plan.parameters, plan.microbatches) == (parameters, microbatches)
+    assert (plan.degrees.data, plan.degrees.tensor, plan.degrees.pipeline) == degrees
+
+
+def test_gpt2_pipeline():
+    outcome = train_on_ranks(small("gpt2-pipeline"))
+    tied = 500 * 64
+    assert sum(stage.parameters for stage in outcome.plan.pipeline.stages) == outcome.plan.parameters + tied
+    assert outcome.run.result().mean_step_time_s == pytest.approx(sum(outcome.series("perf/step_time_s")[1:]) / 9)
+
+
+def test_mlp_tensor_sequence():
+    assert verify_on_ranks(small("mlp-tensor-sequence")).matches
+    losses = train_on_ranks(small("mlp-tensor-sequence")).series("train/loss")
+    assert losses[-1] < losses[0] / 2
+
+
+def test_gpt3_overfit():
+    outcome = train_on_ranks(small("gpt3-overfit"))
+    rates = outcome.series("train/lr")
+    assert (rates[0], max(rates)) == (pytest.approx(1e-7), pytest.approx(1e-2, rel=0.06))
+    assert outcome.series("train/loss")[-1] < 0.01
