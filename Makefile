@@ -21,6 +21,7 @@ docs: .venv/.installed
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.first_step
+	$(BIN)/python -m benchmarks.memory
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -62,6 +62,8 @@ class Workers:
     """What each reserves from Ray."""
     device_name: str
     backend: str
+    memory_is_tight: bool
+    """Whether to spend time rather than memory, where there is a choice."""
 
 
 @dataclass(frozen=True)

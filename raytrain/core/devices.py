@@ -70,14 +70,17 @@ def default_backend(gpu: bool) -> str:
     return "nccl" if gpu else "gloo"
 
 
-def worker_environment(gpu: bool, threads: int) -> dict[str, str]:
+def worker_environment(gpu: bool, threads: int, memory_is_tight: bool) -> dict[str, str]:
     """Variables that must be set before a worker process starts."""
     variables = {"OMP_NUM_THREADS": str(threads)}
-    if not gpu and sys.platform == "linux":
-        # glibc hands large freed blocks back to the kernel, so each step would fault its activations in again.
-        # Only its main arena can keep them, and Ray trains in another thread, which would get an arena of its own.
-        variables |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
-    return variables
+    if gpu or sys.platform != "linux":
+        return variables
+    if memory_is_tight:
+        # Every large tensor gets a mapping of its own, so no freed one lingers as a hole in the heap.
+        return variables | {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
+    # glibc would hand large freed blocks back to the kernel, and each step would fault its activations in again.
+    # Only its main arena can keep them, and Ray trains in another thread, which would get an arena of its own.
+    return variables | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
 
 
 def occupy(device: torch.device, threads: int) -> None:

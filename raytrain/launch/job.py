@@ -52,7 +52,7 @@ class _Job:
 
     def _trainer(self, process_group: Any) -> TorchTrainer:
         workers = self.plan.workers
-        variables = devices.worker_environment(workers.gpu, workers.threads)
+        variables = devices.worker_environment(workers.gpu, workers.threads, workers.memory_is_tight)
         variables["RAY_TRAIN_ENABLE_PRINT_PATCH"] = "0"  # the rank's log takes what is printed
         if self.is_private:
             variables["HOME"] = str(Path.home())  # the daemons have one of their own

@@ -18,6 +18,7 @@ from raytrain.planner.spreading import spread_model
 _CPU_TOKEN_BUDGET, _GPU_TOKEN_BUDGET = 2048, 8192
 _TOKENS_IN_OTHER_SAMPLES = 32
 """What a sample that is not tokens counts as."""
+_LARGE_MODEL = 200_000_000
 _COMPILING_PAYS_AFTER_S = 300
 """Compiling takes about half a minute and saves a tenth of the time or more."""
 
@@ -35,11 +36,12 @@ def make_plan(experiment: Experiment, data: DataSummary, resources: Resources) -
     check_against_data(experiment, data)
     check_user_code(experiment, layout)
 
-    workers = Workers(
-        gpu, max(1, int(reserved["CPU"])), reserved, hardware.name, _backend(experiment, layout, gpu, hardware)
-    )
+    backend = _backend(experiment, layout, gpu, hardware)
     micro_batch_size = _micro_batch_size(experiment, data, layout, gpu)
     parameters, tensor, pipeline = spread_model(experiment, data, layout, micro_batch_size)
+    recomputes = experiment.performance.activation_checkpointing != "none"
+    memory_is_tight = layout.shard > 1 or recomputes or (parameters or 0) > _LARGE_MODEL
+    workers = Workers(gpu, max(1, int(reserved["CPU"])), reserved, hardware.name, backend, memory_is_tight)
     precision: Precision = "bf16" if hardware.fast_bf16 else "fp32"
     if experiment.performance.precision != "auto":
         precision = experiment.performance.precision
