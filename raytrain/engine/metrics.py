@@ -70,4 +70,4 @@ class PublishMetrics:
             training.send(Metrics(training.step, training.metrics))
             training.metrics = {}
 
-    on_train_end = on_step_end
+    on_train_start = on_train_end = on_step_end

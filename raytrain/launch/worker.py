@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import time
 from contextlib import suppress
 from typing import Any
@@ -72,4 +73,9 @@ def _scattered_tensor_groups(plan: Plan) -> Caution | None:
 def _as_failure(error: BaseException, rank: int, plan: Plan) -> RankFailure:
     explained = next((cause for cause in (error, error.__cause__) if isinstance(cause, RaytrainError)), None)
     message = f"Rank {rank}: {explained}" if explained else f"Rank {rank} failed:\n{user_traceback(error)}"
+    if not explained and re.search(r"Timed out waiting|collective operation timeout", str(error)):
+        message = (
+            f"Rank {rank} waited {plan.experiment.parallel.timeout_s:g} s for the others and gave up. Their logs show "
+            "how far each got. If the wait is expected, raise parallel.timeout."
+        )
     return RankFailure(time.time(), plan.experiment.redact(message), explained.exit_status if explained else 1)

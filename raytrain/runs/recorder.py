@@ -27,11 +27,18 @@ class Recorder:
                 self._record = RecordWriter(self._run.record_file, last_step=step)
                 attempt = {"started": now(), "from_step": step, "choices": self._plan.choices()}
                 self._run.update(attempts=[*self._run.info()["attempts"], attempt])
+                self._last = {
+                    name: value for line in self._record.kept if line["step"] == step for name, value in line.items()
+                }
                 self._mirror(self._record.kept)
             case Metrics(step, values):
                 assert self._record
-                self._last = self._record.add(step, values)
-                self._mirror([self._last])
+                # Callbacks may log again at a step that has its line: as training ends, or as it resumes.
+                held = self._last if self._last.get("step") == step else {}
+                if new := {name: value for name, value in values.items() if name not in held}:
+                    line = self._record.add(step, new)
+                    self._last = held | line
+                    self._mirror([line])
             case CheckpointWritten(step, state):
                 assert self._record and self._last["step"] == step
                 self._record.sync()

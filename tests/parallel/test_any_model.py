@@ -9,7 +9,7 @@ import transformers
 import raytrain
 from tests.support.experiments import HF_GPT2, HF_LLAMA, HF_T5, experiment, own, own_model
 from tests.support.parity import check, layout
-from tests.support.ranks import plan_of, train_on_ranks
+from tests.support.ranks import RankError, plan_of, train_on_ranks
 from tests.support.user_models import MLP_PLAN
 
 MASKED = {"type": own("masked_rows"), "shuffle": False}
@@ -143,6 +143,11 @@ def test_trial_runs_and_recomputation_leave_running_statistics_alone(setting):
 def test_what_cannot_be_split_is_refused_with_the_reason(model, overrides, message):
     with pytest.raises(raytrain.ExperimentError, match=message):
         plan_of(experiment(*overrides, model=model))
+
+
+def test_shapes_that_depend_on_the_data_end_the_run_before_they_corrupt_it():
+    with pytest.raises(RankError, match="depend on the data's values"):
+        train_on_ranks(experiment("parallel.pipeline=2", model=own_model("unsteady_sequence")))
 
 
 def test_an_optimizer_that_updates_each_number_by_itself_may_be_sharded():

@@ -108,6 +108,7 @@ def test_a_restart_cuts_the_record_back_and_retention_keeps_the_best(storage):
     with recording(plan_of(task), run, print) as recorder:
         assert not run.checkpoints.folder(6).exists()
         recorder.handle(Started(4))
+        recorder.handle(Metrics(4, {"val/loss": 7.0}))
         take(recorder, {5: float("nan"), 6: 2.0})
     assert [tuple(line.values()) for line in read_record(run.record_file)] == [(2, 1), (4, 3), (5, None), (6, 2)]
     assert (run.result().status, run.result().step, run.checkpoints.steps()) == ("finished", 6, [2, 6])

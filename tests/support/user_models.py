@@ -159,3 +159,12 @@ class ReversesGradients(Stack):
 class Noisy(Stack):
     def forward(self, input_ids):
         return super().forward(input_ids) + torch.randn(101)
+
+
+class DropsTokens(nn.Embedding):
+    def forward(self, input_ids):
+        return super().forward(input_ids[:, : int(input_ids[0, 0]) % 17 + 1])
+
+
+def unsteady_sequence():
+    return nn.Sequential(DropsTokens(101, WIDTH), nn.Linear(WIDTH, 101), nn.AdaptiveAvgPool2d((17, 101)))

@@ -12,6 +12,7 @@ from torch.distributed import pipelining
 from raytrain.config.layout import CHUNKED_SCHEDULES
 from raytrain.config.plan import Pipeline
 from raytrain.core.batch import Batch
+from raytrain.core.errors import InputError
 from raytrain.parallel.executor import Score
 from raytrain.parallel.mesh import Mesh
 from raytrain.parallel.pipeline.deferred import DeferredGradients
@@ -94,10 +95,20 @@ class _Stage(pipelining.PipelineStage):
         builder = deferred.take if deferred else None
         super().__init__(module, module.index, count, mesh.device, group=mesh.pipeline.group, dw_builder=builder)
         self._module = module
+        self._shapes: list[list[int]] = []
         self._undo_trial: list[Callable[[], object]] = [remember_buffers(module), *([builder] if builder else [])]
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        while self._undo_trial:
-            self._undo_trial.pop()()
-        self._module.number = fwd_chunk_id
-        return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
+        module = self._module
+        if self._undo_trial:
+            self._shapes = module.sent_shapes
+            while self._undo_trial:
+                self._undo_trial.pop()()
+        module.number = fwd_chunk_id
+        output = super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
+        if module.sent_shapes != self._shapes:  # torch would send them all the same, into buffers of another size
+            raise InputError(
+                f"Stage {module.index} gave the shapes {module.sent_shapes} where it had given {self._shapes}: they "
+                "depend on the data's values. Let parallel.split cut where they follow from the batch's shape."
+            )
+        return output

@@ -33,6 +33,7 @@ class StageModule(nn.Module):
         self.parts = nn.ModuleList(map(model.get_submodule, pipeline.stages[index].modules))
         self.number: int | None = None
         """The microbatch that the next call is for. None for the trial run with which torch learns the shapes."""
+        self.sent_shapes: list[list[int]] = []
         self._run, self._autocast = run, autocast
 
     def forward(self, *received: Tensor) -> Tensor | tuple[Tensor, ...]:
@@ -43,7 +44,10 @@ class StageModule(nn.Module):
         # Copies, since what was received is a leaf in a buffer that is used again, and the model may work in place.
         with self._autocast():
             output = self._run(self.index, [tensor.clone() for tensor in received], self.microbatches[number])
-        return self.score(number, output) if self.is_last else tuple(tensor.contiguous() for tensor in output)
+        if self.is_last:
+            return self.score(number, output)
+        self.sent_shapes = [list(tensor.shape) for tensor in output]
+        return tuple(tensor.contiguous() for tensor in output)
 
 
 def stage_runner(blueprint: Blueprint, pipeline: Pipeline, device: torch.device) -> Run:
