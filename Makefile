@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test lint docs bench chaos
 
 demo: .venv/.installed
 	$(BIN)/raytrain submit experiments/quickstart.yaml
@@ -22,6 +22,12 @@ bench: .venv/.installed
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.first_step
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.saving
+	$(BIN)/python -m benchmarks.resuming
+
+chaos: .venv/.installed
+	$(BIN)/python -m benchmarks.chaos
+	$(BIN)/python -m benchmarks.chaos --change-layout
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from raytrain.config.schema.experiment import Experiment
 from raytrain.launch.view import View
 from raytrain.runs.folder import Result
+from raytrain.runs.start import starting_from
 from raytrain.terminal.output import Output
 from raytrain.terminal.progress import TerminalView
 from raytrain.terminal.summary import result_rows
@@ -16,16 +17,27 @@ if TYPE_CHECKING:
     from raytrain.tools.verification import Verdict
 
 
-def submit(experiment: Experiment, *, fresh: bool = False, debug: bool = False, quiet: bool = False) -> Result:
+def submit(
+    experiment: Experiment,
+    *,
+    fresh: bool = False,
+    start_from: str | None = None,
+    weights_only: bool = False,
+    debug: bool = False,
+    quiet: bool = False,
+) -> Result:
     """Train an experiment, or go on with its unfinished run, and return where the run stands.
 
-    `fresh` starts a new run even if one matches. `debug` runs one rank in this process. `quiet` prints nothing.
-    Raises `InputError` if the experiment cannot start, and `RunFailed` if its run fails.
+    `fresh` starts a new run even if one matches. `start_from` names the checkpoint of another run to begin with, as
+    `RUN` or `RUN@STEP`, and `weights_only` takes no more of it. `debug` runs one rank in this process. `quiet` prints
+    nothing. Raises `InputError` if the experiment cannot start, and `RunFailed` if its run fails.
     """
-    from raytrain.launch import submit as launch  # imports torch
-
     if not isinstance(experiment, Experiment):
         raise TypeError("raytrain.submit takes an Experiment. Read a file with raytrain.load(path) first.")
+    experiment = starting_from(experiment, start_from, weights_only=weights_only)
+
+    from raytrain.launch import submit as launch  # imports torch
+
     if quiet:
         return launch.submit(experiment, View(), fresh=fresh, in_process=debug)
 

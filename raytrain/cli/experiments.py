@@ -21,6 +21,10 @@ from raytrain.terminal.output import Output
 def submit(
     arguments: Files,
     fresh: Annotated[bool, typer.Option("--fresh", help="Start a new run, even if one matches.")] = False,
+    start_from: Annotated[
+        str | None, typer.Option("--from", metavar="RUN[@STEP]", help="Start a new run from another's checkpoint.")
+    ] = None,
+    weights_only: Annotated[bool, typer.Option("--weights-only", help="With --from, take the weights alone.")] = False,
     debug: Annotated[bool, typer.Option("--debug", help="Run one rank in this process, for breakpoint().")] = False,
     as_json: Json = False,
 ) -> None:
@@ -31,7 +35,8 @@ def submit(
     from raytrain import api
 
     with reporting(as_json) as emit:
-        emit(asdict(api.submit(load(*arguments), fresh=fresh, debug=debug)))
+        experiment = load(*arguments)
+        emit(asdict(api.submit(experiment, fresh=fresh, start_from=start_from, weights_only=weights_only, debug=debug)))
 
 
 def verify(

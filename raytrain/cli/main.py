@@ -13,6 +13,11 @@ for command in (
     experiments.validate,
     experiments.submit,
     experiments.verify,
+    runs.runs,
+    runs.status,
+    runs.logs,
+    runs.stop,
+    runs.sync,
     runs.ui,
     experiments.schema,
 ):

@@ -36,9 +36,8 @@ def reporting(as_json: bool = False) -> Iterator[Callable[[Any], None]]:
             yield emit
     except KeyboardInterrupt as interrupt:
         result = getattr(interrupt, "result", None)
-        errors.line(
-            f"Stopped {result.run}. The same command goes on from its last checkpoint." if result else "Stopped."
-        )
+        resumption = "The same command goes on from its last checkpoint."
+        errors.line(f"Stopped {result.run} at step {result.step:,}. {resumption}" if result else "Stopped.")
         emit(asdict(result) if result else {"status": "stopped"})
         raise typer.Exit(128 + getattr(interrupt, "signal", signal.SIGINT)) from None
     except (RaytrainError, OSError) as error:

@@ -1,18 +1,115 @@
 """Commands that look at runs."""
 
 import sys
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from raytrain.cli.reporting import reporting
+from raytrain.cli.reporting import Json, reporting
 from raytrain.core.secrets import mask_credentials
 from raytrain.core.storage import Location
+from raytrain.core.text import counted
+from raytrain.runs import watching
+from raytrain.runs.lookup import all_runs, locate_run
+from raytrain.runs.overview import details_of, row_of
+from raytrain.runs.sync import sync_trackers
 from raytrain.terminal.output import Output
+from raytrain.terminal.runs import show_details, show_rows
+
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A name for its latest run, name/number, or a run's path.")]
+Storage = Annotated[str, typer.Option(help="The folder or URI that holds the runs.")]
+
+
+def runs(storage: Storage = "runs", as_json: Json = False) -> None:
+    """List the runs, oldest first.
+
+    Example: raytrain runs --storage /shared/runs
+    """
+    with reporting(as_json) as emit:
+        rows = sorted(map(row_of, all_runs(Location(storage))), key=lambda row: row.created)
+        show_rows(rows, Location(storage), Output(sys.stdout))
+        emit([asdict(row) for row in rows])
+
+
+def status(run: Run, storage: Storage = "runs", as_json: Json = False) -> None:
+    """Show a run's progress, loss curve, checkpoints, restarts and errors.
+
+    Example: raytrain status shakespeare/2
+    """
+    with reporting(as_json) as emit:
+        details = details_of(locate_run(run, Location(storage)))
+        show_details(details, Output(sys.stdout))
+        emit(details.document())
+
+
+def logs(
+    run: Run,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
+    rank: Annotated[int, typer.Option(min=0, help="Which worker's.")] = 0,
+    storage: Storage = "runs",
+) -> None:
+    """Print a worker's log.
+
+    Example: raytrain logs shakespeare -f --rank 1
+    """
+    with reporting():
+        output = Output(sys.stdout)
+        for text in watching.read_log(locate_run(run, Location(storage)), rank, follow=follow):
+            if not output.passes_on(text):
+                break
+
+
+def stop(
+    run: Run,
+    wait: Annotated[bool, typer.Option("--wait", help="Return only when it has stopped.")] = False,
+    storage: Storage = "runs",
+    as_json: Json = False,
+) -> None:
+    """Ask a run to finish its step, save and exit.
+
+    Example: raytrain stop shakespeare --wait
+    """
+    with reporting(as_json) as emit:
+        folder, output = locate_run(run, Location(storage)), Output(sys.stdout)
+        if not watching.ask_to_stop(folder):
+            output.line(f"{folder} is not running: it has {folder.status()}.")
+        else:
+            output.line(f"{folder} will finish its step, save and exit.")
+            if wait:
+                watching.wait_for_end(folder)
+                output.line(f"It has {folder.status()}, at step {row_of(folder).step:,}.")
+        emit(asdict(row_of(folder)))
+
+
+def sync(
+    run: Run,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[tracking.key=value...]", help="Other trackers than the run's own.")
+    ] = None,
+    storage: Storage = "runs",
+    as_json: Json = False,
+) -> None:
+    """Send a run's trackers what they lack.
+
+    Example: raytrain sync shakespeare tracking.mlflow.tracking_uri=http://mlflow:5000
+    """
+    with reporting(as_json) as emit:
+        folder, outcomes = locate_run(run, Location(storage)), []
+        for outcome in sync_trackers(folder, overrides or []):
+            outcomes.append(outcome)
+            if outcome.error:
+                Output(sys.stderr).error(f"{outcome.tracker} cannot be written to: {outcome.error}")
+            else:
+                Output(sys.stdout).line(
+                    f"{outcome.tracker} has all of {folder}: {counted(outcome.values_sent, 'value')} sent."
+                )
+        emit({"run": str(folder), "trackers": [asdict(outcome) for outcome in outcomes]})
+    raise typer.Exit(1 if any(outcome.error for outcome in outcomes) else 0)
 
 
 def ui(
-    storage: Annotated[str, typer.Option(help="The folder that holds the runs.")] = "runs",
+    storage: Storage = "runs",
     tracking_uri: Annotated[str | None, typer.Option(help="Default: MLFLOW_TRACKING_URI, else the storage's.")] = None,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000,
     browser: Annotated[bool, typer.Option(help="Open a browser, if there is a screen.")] = True,

@@ -23,7 +23,7 @@ class Layers:
 
     def combine(self, files: Sequence[Path], overrides: Sequence[str]) -> Node:
         layers = [layer for file in files for layer in self._with_bases(file, (), named_at=None)]
-        return reduce(merge, [*layers, self._overrides(overrides)])
+        return reduce(merge, [*layers, self.overrides(overrides)])
 
     def _with_bases(self, file: Path, extenders: tuple[Path, ...], named_at: Origin | None) -> list[Node]:
         if any(file.resolve() == extender.resolve() for extender in extenders):
@@ -60,7 +60,7 @@ class Layers:
             self._refuse(origin, "", "expected `key: value` lines. `raytrain init` writes an example.")
         return Node(tree.value or {}, origin)
 
-    def _overrides(self, overrides: Sequence[str]) -> Node:
+    def overrides(self, overrides: Sequence[str]) -> Node:
         """All overrides form one layer, so that their order around a change of `type` does not matter."""
         origin = Origin("command line", None, Path.cwd())
         layer = Node({}, origin)

@@ -24,14 +24,14 @@ class Degrees:
         return self.data * self.pipeline * self.tensor
 
 
-def degrees(parallel: Parallel, workers: int | str) -> Degrees:
+def degrees(parallel: Parallel, workers: int | None) -> Degrees:
     """Resolve the `auto` degrees. If the stated ones do not divide `workers`, the product will differ from it."""
     stated = {"data": parallel.data, "pipeline": parallel.pipeline, "tensor": parallel.tensor}
     group = 1 if isinstance(parallel.shard, bool | str) else parallel.shard
     least = {"data": group, "pipeline": 1, "tensor": 1}
     sizes = {axis: least[axis] if size == "auto" else int(size) for axis, size in stated.items()}
     free = next((axis for axis, size in stated.items() if size == "auto"), None)
-    if free and isinstance(workers, int):
+    if free and workers:
         sizes[free] = max(1, workers // math.prod(size for axis, size in sizes.items() if axis != free))
     return Degrees(**sizes, shard=sizes["data"] if parallel.shard is True else group)
 

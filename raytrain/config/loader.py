@@ -2,20 +2,22 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from raytrain.config import yaml12
 from raytrain.config.interpolation import Interpolator
 from raytrain.config.keys import key_at
-from raytrain.config.layers import Layers, expand_home, is_file
+from raytrain.config.layers import Layers, expand_home, is_file, merge
 from raytrain.config.problems import ExperimentError, Problem
 from raytrain.config.rules import Conflict, conflicts
 from raytrain.config.schema.base import RelativeToFile
 from raytrain.config.schema.experiment import Experiment, Source
-from raytrain.config.tree import KeyPath, Node, dotted, undotted
+from raytrain.config.schema.running import Tracking
+from raytrain.config.tree import KeyPath, Node, Origin, dotted, undotted
 from raytrain.config.validation import validate
 from raytrain.core.errors import InputError
 from raytrain.core.files import glob_matches
@@ -44,8 +46,22 @@ def load(path: str | os.PathLike[str], *overrides: str | os.PathLike[str]) -> Ex
     problems += checked.problems + locate([*certain, *_missing_code(tree)], tree)
     if problems or checked.experiment is None:
         raise ExperimentError(problems)
-    checked.experiment._source = Source(tree, interpolator.environment)
+    checked.experiment._source = Source(tree, interpolator.environment, tuple(arguments))
     return checked.experiment
+
+
+def load_tracking(text: str, file: str, overrides: Sequence[str]) -> tuple[Tracking, Source]:
+    """The `tracking` section of a stored experiment, whose other keys may need files or variables that are gone."""
+    problems: list[Problem] = []
+    stored = yaml12.parse(text, Origin(file, 1, Path.cwd()), problems).closest(("tracking",))
+    changes = Layers(problems).overrides(overrides)
+    if others := [key for key in changes.children() if key != "tracking"]:
+        raise InputError(f"`{others[0]}` cannot be changed here. Give overrides such as tracking.tensorboard=true.")
+    interpolator = Interpolator(merge(Node({"tracking": stored}, stored.origin), changes), problems)
+    checked = validate(_anchor_paths(interpolator.resolve()), already_reported=interpolator.failed)
+    if problems := problems + [problem for problem in checked.problems if problem.key.startswith("tracking")]:
+        raise ExperimentError(problems)
+    return checked.sections["tracking"], Source(environment=interpolator.environment)
 
 
 def check(experiment: Experiment, **changed: Any) -> None:
@@ -126,6 +142,10 @@ def _names_a_path(path: KeyPath, written: str, folder: Path) -> bool:
             return code_file(written) is not None
         case (*_, "tracking_uri"):
             return written.startswith("sqlite:///")
+        case ("start_from", "run"):  # otherwise a run's name
+            return written.startswith((".", "/", "~")) or any(
+                is_file(folder / written / name) for name in ("run.json", "manifest.json")
+            )
         case ("model", *inner):  # otherwise a Hugging Face id, or a value within `config`
             is_explicit = written.startswith((".", "/", "~"))
             return len(inner) == 1 and (is_explicit or os.path.exists(folder / written))  # noqa: PTH110

@@ -67,6 +67,22 @@ class Workers:
 
 
 @dataclass(frozen=True)
+class Start:
+    """The checkpoint of another run that this one begins with."""
+
+    run: str
+    """`name/number` within the same storage, or else its path."""
+    step: int
+    samples: int
+    """The data position that it had reached."""
+    digest: str
+    """Of its content."""
+    weights_only: bool
+    asked_as: str
+    """How the user named it. A name stands for its latest run, and a run for its latest checkpoint, and both change."""
+
+
+@dataclass(frozen=True)
 class Plan:
     experiment: Experiment
     data: DataSummary
@@ -84,6 +100,9 @@ class Plan:
     loader_processes: int
     cautions: tuple[str, ...]
     """Settings that do less on this layout than their names suggest."""
+    circumstances: dict[str, Any]
+    """What the `auto` values were chosen for. While these stay the same, a resumed run keeps its choices."""
+    start: Start | None = None
     dropout: bool = True
 
     @property
@@ -99,7 +118,7 @@ class Plan:
             "parallel.tensor": self.degrees.tensor,
             "parallel.shard": self.degrees.shard > 1 and self.degrees.shard,
             "parallel.sequence": bool(self.tensor and self.tensor.sequence_blocks),
-            "parallel.schedule": schedule_of(self.experiment.parallel),
+            "parallel.schedule": self.pipeline.schedule if self.pipeline else schedule_of(self.experiment.parallel),
             "parallel.chunks": len(stages) // self.degrees.pipeline or 1,
             "parallel.split": self.pipeline.starts if self.pipeline else [],
             "parallel.backend": self.workers.backend,

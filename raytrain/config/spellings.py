@@ -44,6 +44,9 @@ _RENAMED = {
     "logging.every": "logging_steps log_interval log_freq",
     "storage": "output_dir out_dir storage_path dump_folder",
     "name": "run_name",
+    "start_from": "resume_from_checkpoint resume_from init_from initial_load_path",
+    "tracking": "report_to",
+    "tracking.wandb.project": "wandb_project",
 }
 OUR_KEY = {theirs: ours for ours, spellings in _RENAMED.items() for theirs in spellings.split()}
 

@@ -4,6 +4,7 @@ import importlib.util
 import math
 import os
 import random
+import re
 import resource
 import shutil
 import sys
@@ -85,6 +86,11 @@ def worker_environment(gpu: bool, threads: int, memory_is_tight: bool) -> dict[s
 
 def occupy(device: torch.device, threads: int) -> None:
     torch.set_num_threads(threads)
+    select(device)
+
+
+def select(device: torch.device) -> None:
+    """Each thread has a current GPU of its own, which is the first one until it is told otherwise."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
@@ -116,6 +122,11 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[obj
 
 def copies_asynchronously(device: torch.device) -> bool:
     """Whether batches are worth pinning, so that their copy to the device overlaps its work."""
+    return device.type == "cuda"
+
+
+def runs_ahead(device: torch.device) -> bool:
+    """Whether the host queues work for the device, so that reading a result costs it that lead."""
     return device.type == "cuda"
 
 
@@ -177,6 +188,24 @@ def peak_memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def gpu_load(device: torch.device) -> dict[str, float]:
+    """Under the names of MLflow's system metrics. The utilization needs the `nvidia-ml-py` package."""
+    if device.type != "cuda":
+        return {}
+    free, total = torch.cuda.mem_get_info(device)
+    load = {"memory_usage_megabytes": (total - free) / 1e6, "memory_usage_percentage": 100 * (1 - free / total)}
+    with suppress(Exception):  # NVML has errors of its own, for a partitioned GPU among others
+        load["utilization_percentage"] = torch.cuda.utilization(device)
+    return {f"gpu_{device.index}_{name}": value for name, value in load.items()}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said_so = re.search(
+        r"DefaultCPUAllocator: (can't allocate|not enough) memory|CUDA error: out of memory", str(error)
+    )
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or said_so is not None
 
 
 def typical_flops(gpu: bool, precision: str, threads: int) -> float:

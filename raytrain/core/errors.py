@@ -4,10 +4,13 @@ import traceback
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
+_FRAMES_SHOWN = 6
 
 
 class RaytrainError(Exception):
     exit_status = 1
+    rank: int | None = None
+    """The worker in which it began, if it began in one."""
 
 
 class InputError(RaytrainError):
@@ -27,6 +30,12 @@ def user_traceback(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     report.stack = traceback.StackSummary.from_list(frames[first:])
     return "".join(report.format()).rstrip()
+
+
+def user_stack(frames: traceback.StackSummary) -> str:
+    """Format a stack from the user's first frame on, or its innermost frames if their code is not on it."""
+    first = next((index for index, frame in enumerate(frames) if _is_users(frame.filename)), -_FRAMES_SHOWN)
+    return "".join(traceback.format_list(frames[first:])).rstrip()
 
 
 def _is_users(filename: str) -> bool:

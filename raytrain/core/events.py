@@ -1,8 +1,16 @@
-"""What rank 0 tells the driver."""
+"""What passes between the ranks and the driver."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+from raytrain.core.checksums import Checksum
+
+
+@dataclass(frozen=True)
+class Placed:
+    nodes: tuple[str, ...]
+    """Each rank's node."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class CheckpointWritten:
     """All ranks have written their tensors. The driver commits them, with the `state` that is not tensors."""
 
     step: int
+    files: dict[str, Checksum]
     state: dict[str, Any]
 
 
@@ -31,5 +40,16 @@ class Caution:
     text: str
 
 
-Event = Started | Metrics | CheckpointWritten | Caution
+Event = Placed | Started | Metrics | CheckpointWritten | Caution
 Send = Callable[[Event], None]
+
+
+@dataclass(frozen=True)
+class Link:
+    """A rank's way to the driver. None of these waits."""
+
+    send: Send
+    wants_stop: Callable[[], bool] = lambda: False
+    """Whether the driver has asked the ranks to save and end."""
+    advance: Callable[[int], None] = lambda _step: None
+    """Say that this rank is not stuck: it has finished a step, or a batch of that step's evaluation."""

@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -17,18 +18,44 @@ class Stopped(KeyboardInterrupt):
         """Where the run stands, if one had begun."""
 
 
+@dataclass
+class StopRequest:
+    signal: int | None = None
+    """What has asked for a stop."""
+    can_wait: bool = False
+    """Whether there is work to save, by someone who looks at `signal`."""
+
+    def ask(self, number: int) -> None:
+        """Only Ctrl-C grows impatient: a supervisor may well send one SIGTERM to the process and one to its group."""
+        is_impatient = self.signal is not None and number == signal.SIGINT
+        if is_impatient or not self.can_wait:
+            raise Stopped(number)
+        self.signal = self.signal or number
+
+
 @contextmanager
-def stopping_on_signals() -> Iterator[None]:
-    """Let SIGTERM and a closed terminal unwind the stack as Ctrl-C does, so that what was started is removed."""
+def stopping_on_signals(request: StopRequest | None = None) -> Iterator[StopRequest]:
+    """Hand Ctrl-C, SIGTERM and a closed terminal to a request. Unless it can wait, they unwind the stack."""
+    asked = request or StopRequest()
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    before = {
+        number: signal.signal(number, lambda number, _frame: asked.ask(number))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        if is_main_thread and signal.getsignal(number) != signal.SIG_IGN  # as under nohup
+    }
+    try:
+        yield asked
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
-    def stop(number: int, _frame: Any) -> None:
-        raise Stopped(number)
 
-    numbers = [signal.SIGTERM, signal.SIGHUP] if threading.current_thread() is threading.main_thread() else []
-    # A signal that is ignored, as under nohup, stays so.
-    before = {number: signal.signal(number, stop) for number in numbers if signal.getsignal(number) != signal.SIG_IGN}
+@contextmanager
+def keeping_handler(number: int) -> Iterator[None]:
+    """Put a signal's handler back, if the block replaces it."""
+    handler = signal.getsignal(number)
     try:
         yield
     finally:
-        for number, handler in before.items():
+        if signal.getsignal(number) is not handler:
             signal.signal(number, handler)

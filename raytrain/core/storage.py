@@ -4,17 +4,14 @@ import functools
 import os
 import shutil
 import tempfile
-import threading
-import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
 
 from raytrain.core.errors import InputError
 from raytrain.core.secrets import mask_credentials
-
-_UPLOAD_EVERY_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -84,6 +81,7 @@ class Location:
         """Replace the file at once: readers see the old content or the new."""
         if self.local:
             self._local_draft(content).replace(self.local)
+            _sync_folder(self.local.parent)
         else:
             with self.open_writer() as file:
                 file.write(content)
@@ -132,11 +130,25 @@ class Location:
 
     def _local_draft(self, content: bytes) -> Path:
         draft = Location(self.root, self.parts[:-1]) / f".{self.name}.{uuid.uuid4().hex}"
-        with draft.open_writer() as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+        try:
+            with draft.open_writer() as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            draft.remove()
+            raise OSError(error.errno, error.strerror, str(self)) from None
         return Path(draft.root, *draft.parts)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make the names in a folder outlast a power cut, where its file system offers that."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @functools.cache
@@ -153,43 +165,3 @@ def _filesystem(uri: str) -> tuple[Any, str]:
     except (ValueError, ImportError, OSError) as error:
         raise InputError(mask_credentials(f"storage: cannot open {uri}: {error}")) from None
     return pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(files)), path
-
-
-class GrowingFile:
-    """A file of lines that grows on the local disk, and is uploaded whole if it belongs somewhere else."""
-
-    def __init__(self, location: Location) -> None:
-        self._lock = threading.RLock()
-        self._upload_to = None if location.local else location
-        self._uploaded_at = time.monotonic()
-        self._file: IO[bytes]
-        if location.local:
-            location.local.parent.mkdir(parents=True, exist_ok=True)
-            self._file = location.local.open("ab")
-        else:
-            self._file = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-            self._file.write(location.read() if location.exists() else b"")
-
-    def fileno(self) -> int:
-        return self._file.fileno()
-
-    def add(self, line: str) -> None:
-        with self._lock:
-            self._file.write(line.encode(errors="backslashreplace") + b"\n")
-            self._file.flush()
-            if self._upload_to and time.monotonic() - self._uploaded_at > _UPLOAD_EVERY_S:
-                self.sync()
-
-    def sync(self) -> None:
-        """Return once all lines would outlive this machine."""
-        with self._lock:
-            if self._upload_to:
-                self._file.seek(0)
-                self._upload_to.write(self._file.read())
-                self._uploaded_at = time.monotonic()
-            else:
-                os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self.sync()
-        self._file.close()

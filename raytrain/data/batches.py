@@ -32,6 +32,15 @@ class Batches:
         self.val_samples = min(len(source.val), experiment.eval.max_samples or len(source.val))
         self.val_batches = math.ceil(self.val_samples / self._size)
         self._order = SampleOrder(self.train_samples, self._seed, experiment.data.shuffle)
+        self._shift = 0
+
+    def position(self, step: int) -> int:
+        """How many samples have been trained on after a step."""
+        return step * self._size + self._shift
+
+    def seek(self, step: int, position: int) -> None:
+        """Go on from a position. It follows from the step, unless the earlier steps had another batch size."""
+        self._shift = position - step * self._size
 
     def train(self, step: int) -> Batch:
         def sample_at(position: int) -> Any:
@@ -41,7 +50,7 @@ class Batches:
             length = self._source.length_at(step)
             return map_tensors(lambda sequence: sequence[:length], sample)
 
-        return self._slice("train", range((step - 1) * self._size, step * self._size), sample_at)
+        return self._slice("train", range(self.position(step - 1), self.position(step)), sample_at)
 
     def val(self, number: int) -> Batch:
         """The last batch may be short. If that leaves this rank nothing, it gets a stand-in that must not count."""

@@ -43,4 +43,5 @@ def evaluate(training: Training) -> dict[str, float]:
             # A rank with fewer samples still has to take part when the others gather its shards.
             idle = [batch.rows(0, 1)] * (math.ceil(most / size) - len(counted))
             model.forward([*counted, *idle], partial(score, counted))
+            training.link.advance(training.step)
     return loss_metrics("val", totals.means(training.mesh))

@@ -1,16 +1,18 @@
 """Callbacks that measure a step and hand its metrics to the driver."""
 
 import logging
-import math
 import time
 
+import psutil
+
 from raytrain.core import devices
-from raytrain.core.errors import RaytrainError
 from raytrain.core.events import Metrics
 from raytrain.engine.objective import loss_metrics
 from raytrain.engine.training import Training
 
 log = logging.getLogger(__name__)
+
+_SYSTEM_METRICS_EVERY_S = 10
 
 
 class StepMetrics:
@@ -33,6 +35,7 @@ class StepMetrics:
         if not training.reports:
             return
 
+        training.guard.catch_up()
         training.log({**loss_metrics("train", result.tally.means()), "train/grad_norm": result.grad_norm})
         elapsed = time.perf_counter() - self._since  # only now has the device caught up
         samples = self._steps * training.plan.experiment.train.global_batch_size
@@ -47,19 +50,29 @@ class StepMetrics:
         )
         if training.loss_scale:
             training.log({"train/loss_scale": training.loss_scale.value})
+        if training.plan.experiment.train.on_non_finite == "skip":
+            training.log({"train/skipped_steps": training.guard.skips.total})
         self._steps = self._tokens = 0
-        _stop_if_diverged(training)
 
 
-def _stop_if_diverged(training: Training) -> None:
-    """All ranks see the same two numbers, so they stop together, before this step's checkpoint."""
-    loss, norm = training.metrics["train/loss"], training.metrics["train/grad_norm"]
-    was_skipped = training.loss_scale is not None and training.loss_scale.value >= 1
-    if not math.isfinite(loss) or not (math.isfinite(norm) or was_skipped):
-        raise RaytrainError(
-            f"Training has diverged: at step {training.step} the loss is {loss:g} and the gradient norm {norm:g}. "
-            "Lower optimizer.lr, or set lr_scheduler.warmup or train.max_grad_norm."
-        )
+class SystemMetrics:
+    """The load on rank 0's machine and device, under the names that MLflow shows as system metrics."""
+
+    def __init__(self) -> None:
+        self._due_at = 0.0
+        psutil.cpu_percent()  # each call gives the mean since the one before
+
+    def on_step_end(self, training: Training) -> None:
+        if training.rank or not training.reports or time.monotonic() < self._due_at:
+            return
+        self._due_at, memory = time.monotonic() + _SYSTEM_METRICS_EVERY_S, psutil.virtual_memory()
+        load = {
+            "cpu_utilization_percentage": psutil.cpu_percent(),
+            "system_memory_usage_megabytes": (memory.total - memory.available) / 1e6,
+            "system_memory_usage_percentage": memory.percent,
+            **devices.gpu_load(training.mesh.device),
+        }
+        training.log({f"system/{name}": value for name, value in load.items()})
 
 
 class PublishMetrics:
@@ -67,7 +80,7 @@ class PublishMetrics:
         if training.metrics:
             values = " ".join(f"{name}={value:.5g}" for name, value in training.metrics.items())
             log.info("step %d: %s", training.step, values)
-            training.send(Metrics(training.step, training.metrics))
+            training.link.send(Metrics(training.step, training.metrics))
             training.metrics = {}
 
     on_train_start = on_train_end = on_step_end

@@ -103,7 +103,8 @@ class Tally:
         self._scale = loss_scale / objective.nominal_count
         self._terms: dict[int, dict[str, Term]] = {}
         self._losses: dict[int, Tensor] = {}
-        self._count = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
+        self.loss = torch.zeros(())
+        """The global batch's, once the tally is closed."""
 
     def score(self, number: int, output: Any) -> Tensor:
         terms = self._objective.terms(output, self._microbatches[number].target)
@@ -113,13 +114,16 @@ class Tally:
         self._terms[number], self._losses[number] = terms, loss.detach()
         return loss * self._scale
 
-    def gradient_scale(self) -> Tensor:
-        """The factor that makes the gradient that of the global batch's mean loss."""
-        for terms in self._terms.values():
-            self._count += next(iter(terms.values())).count
+    def close(self) -> Tensor:
+        """Add up over all ranks. Gives the factor that makes the gradient that of the global batch's mean loss."""
+        sums = torch.zeros(2, dtype=torch.float64, device=self._mesh.device)
+        for number, terms in self._terms.items():
+            sums += torch.stack([self._losses[number].double(), next(iter(terms.values())).count.double()])
         # All ranks of a tensor group have scored the same samples.
-        self._mesh.world.sum(self._count).div_(self._mesh.tensor.size).clamp_(min=1)
-        return (self._mesh.data.size / self._scale / self._count).float()
+        total, count = self._mesh.world.sum(sums) / self._mesh.tensor.size
+        count = count.clamp(min=1)
+        self.loss = total / count
+        return (self._mesh.data.size / self._scale / count).float()
 
     def means(self) -> dict[str, float]:
         totals = Totals()
@@ -136,8 +140,7 @@ class Tally:
         return (self._global_targets if term.follows_labels else term.count * slices).clamp(min=1).float()
 
     def _check_weighting(self, means: dict[str, float]) -> None:
-        total = sum(self._mesh.world.gather(float(sum(self._losses.values())))) / self._mesh.tensor.size
-        trained_on = total / float(self._count)
+        trained_on = float(self.loss)
         tolerance = 1e-4 * sum(abs(mean) for mean in means.values())
         if math.isfinite(trained_on) and abs(trained_on - sum(means.values())) > tolerance:
             raise InputError(

@@ -3,10 +3,10 @@
 from contextlib import closing
 
 from raytrain.config.plan import Plan
-from raytrain.core.events import Metrics, Send
+from raytrain.core.events import Link, Metrics
 from raytrain.core.storage import Location
+from raytrain.engine.checkpoints.tensor_files import write_tensors
 from raytrain.engine.step import compute_gradients, update_weights
-from raytrain.engine.tensor_files import write_tensors
 from raytrain.engine.training import set_up
 from raytrain.runs.folder import RunFolder
 
@@ -19,8 +19,8 @@ def last_weights(run: RunFolder) -> Location:
     return run.location / "weights"
 
 
-def probe(plan: Plan, run: RunFolder, send: Send, *, steps: int) -> None:
-    training, numbers = set_up(plan, send), range(1, steps + 1)
+def probe(plan: Plan, run: RunFolder, link: Link, *, steps: int) -> None:
+    training, numbers = set_up(plan, link), range(1, steps + 1)
     model = training.parallel_model
     with closing(training.loader.train(numbers)) as batches:
         for step, batch in zip(numbers, batches, strict=True):
@@ -28,8 +28,11 @@ def probe(plan: Plan, run: RunFolder, send: Send, *, steps: int) -> None:
             result = compute_gradients(training, batch)
             if step == 1:
                 gradients = {name: g.holding(g.tensor * result.gradient_scale) for name, g in model.gradients().items()}
-                write_tensors(first_gradients(run), gradients)
+                write_tensors(first_gradients(run), gradients, training.mesh.world)
             update_weights(training, result)
             loss = sum(result.tally.means().values())
-            training.send(Metrics(step, {"train/loss": loss, "train/grad_norm": float(result.grad_norm)}))
-    write_tensors(last_weights(run), {name: weight.piece for name, weight in model.weights.items()})
+            training.link.send(Metrics(step, {"train/loss": loss, "train/grad_norm": float(result.grad_norm)}))
+            link.advance(step)
+    write_tensors(
+        last_weights(run), {name: weight.piece for name, weight in model.weights.items()}, training.mesh.world
+    )

@@ -6,10 +6,10 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 
 from raytrain.config.plan import Plan
-from raytrain.core.storage import GrowingFile
+from raytrain.core.growing_file import GrowingFile
 from raytrain.parallel.mesh import coordinates
 from raytrain.runs.folder import RunFolder
 
@@ -34,16 +34,22 @@ class _Lines(io.TextIOBase):
 
 
 @contextmanager
-def rank_log(plan: Plan, run: RunFolder, rank: int, *, capture_output: bool) -> Iterator[None]:
+def rank_log(plan: Plan, run: RunFolder, rank: int, *, capture_output: bool) -> Iterator[int]:
+    """Gives the file's descriptor, for what must be written without Python's help."""
     file, place = GrowingFile(run.log(rank)), coordinates(plan.degrees, rank)
-    lines = _Lines(lambda line: file.add(f"{time.strftime('%F %T')} [{place}] {plan.experiment.redact(line)}"))
+
+    def add(line: str) -> None:
+        with suppress(OSError):  # the record or the next checkpoint meets the same trouble, and explains it
+            file.add_line(f"{time.strftime('%F %T')} [{place}] {plan.experiment.redact(line)}")
+
+    lines = _Lines(add)
     handler = logging.StreamHandler(lines)
     logger = logging.getLogger("raytrain")
     logger.setLevel(logging.INFO)
     logger.propagate = False  # other loggers arrive through stderr, and this one would arrive twice
 
     with ExitStack() as stack:
-        stack.callback(file.close)
+        stack.callback(_close_quietly, file)
         stack.callback(lines.write, "\n")
         stack.callback(logger.removeHandler, handler)
         logger.addHandler(handler)
@@ -52,4 +58,9 @@ def rank_log(plan: Plan, run: RunFolder, rank: int, *, capture_output: bool) -> 
             stack.enter_context(redirect_stderr(lines))
             stack.callback(faulthandler.enable, sys.__stderr__ or 2)
             faulthandler.enable(file.fileno())
-        yield
+        yield file.fileno()
+
+
+def _close_quietly(file: GrowingFile) -> None:
+    with suppress(OSError):
+        file.close()

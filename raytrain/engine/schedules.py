@@ -1,8 +1,11 @@
 """Learning-rate schedules. They count optimizer steps, so neither workers nor accumulation change their pace."""
 
+import copy
+import json
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -16,8 +19,14 @@ from raytrain.core.errors import InputError
 
 
 class Schedule(Protocol):
-    def advance(self, steps: int = 1) -> None:
-        """Set the optimizer's rates to those of a later step."""
+    def advance(self) -> None:
+        """Set the optimizer's rates to those of the next step."""
+
+    def state(self) -> Any:
+        """What `seek` can use besides the step, as JSON values."""
+
+    def seek(self, done: int, state: Any) -> None:
+        """Go from the start to the point after `done` steps."""
 
 
 def build_schedule(config: LrScheduler, optimizer: Optimizer, total_steps: int) -> Schedule:
@@ -30,7 +39,7 @@ def build_schedule(config: LrScheduler, optimizer: Optimizer, total_steps: int) 
     if isinstance(made, ReduceLROnPlateau):
         raise InputError(f"{config.type} follows a metric. Use a schedule that follows from the step alone.")
     if hasattr(made, "step"):
-        return _Stepped(made)
+        return _Stepped(made, optimizer)
     if callable(made):
         return _Function(optimizer, lambda peak, done: peak * made(done))
     raise InputError(f"{config.type} must return a torch LRScheduler, or a function from the steps done to a factor.")
@@ -56,24 +65,62 @@ class _Function:
     def __init__(self, optimizer: Optimizer, rate: Callable[[float, int], float]) -> None:
         self._optimizer, self._rate = optimizer, rate
         self._peaks = [group["lr"] for group in optimizer.param_groups]
-        self._done = 0
-        self.advance(0)
+        self.seek(0, None)
 
-    def advance(self, steps: int = 1) -> None:
-        self._done += steps
+    def advance(self) -> None:
+        self.seek(self._done + 1, None)
+
+    def state(self) -> None:
+        return None
+
+    def seek(self, done: int, state: None) -> None:
+        self._done: int = done
         for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
-            group["lr"] = self._rate(peak, self._done)
+            group["lr"] = self._rate(peak, done)
 
 
 class _Stepped:
-    """A torch scheduler. A resumed run replays it, since its state may hold any Python object."""
+    """A torch scheduler. One whose state is no JSON, or is that of other groups, is replayed from the first step."""
 
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Any, optimizer: Optimizer) -> None:
         self._scheduler = scheduler
+        self._first_rates = [float(group["lr"]) for group in optimizer.param_groups]
 
-    def advance(self, steps: int = 1) -> None:
-        with warnings.catch_warnings():
-            # A replay, and a step that fp16 skips, advance the schedule without the optimizer.
-            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step", UserWarning)
-            for _ in range(steps):
+    def advance(self) -> None:
+        with _without_the_optimizer():
+            self._scheduler.step()
+
+    def state(self) -> Any:
+        try:
+            return json.loads(json.dumps({"first_rates": self._first_rates, "own": self._scheduler.state_dict()}))
+        except (AttributeError, TypeError, ValueError):
+            return None
+
+    def seek(self, done: int, state: Any) -> None:
+        if state and state["first_rates"] == self._first_rates:
+            self._scheduler.load_state_dict(_shaped_like(self._scheduler.state_dict(), state["own"]))
+            return
+        with _without_the_optimizer():
+            for _ in range(done):
                 self._scheduler.step()
+
+
+@contextmanager
+def _without_the_optimizer() -> Iterator[None]:
+    """A replay, and a step that is skipped, advance the schedule alone."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step", UserWarning)
+        yield
+
+
+def _shaped_like(fresh: Any, stored: Any) -> Any:
+    """JSON has made lists of tuples, and text of keys that were numbers. A fresh state shows which they were."""
+    if isinstance(fresh, dict) and isinstance(stored, dict):
+        keys, shaped = {str(key): key for key in fresh}, copy.copy(fresh)
+        for text, value in stored.items():
+            key = keys.get(text, text)
+            shaped[key] = _shaped_like(fresh.get(key), value)
+        return shaped
+    if type(fresh) in (list, tuple) and isinstance(stored, list) and len(fresh) == len(stored):
+        return type(fresh)(map(_shaped_like, fresh, stored))
+    return stored

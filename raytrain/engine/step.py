@@ -13,20 +13,17 @@ def compute_gradients(training: Training, batch: Batch) -> StepResult:
     # Tensor-parallel ranks share the seed, and with it the masks on the activations that they all hold.
     seed_generators(derive_seed(plan.experiment.seed, training.step, mesh.data.rank, mesh.pipeline.rank), mesh.device)
 
+    training.guard.before_forward()
     microbatches = batch.split(plan.micro_batch_size)
     tally = training.objective.tally(microbatches, training.loss_scale.value if training.loss_scale else 1.0)
     model.forward_backward(microbatches, tally.score)
-    scale = tally.gradient_scale()
+    scale = tally.close()
     lr = float(training.optimizer.param_groups[0]["lr"])
     return StepResult(tally, scale, model.gradient_norm() * scale, lr, tokens=batch.tokens() * mesh.data.size)
 
 
 def update_weights(training: Training, result: StepResult) -> None:
-    overflowed = False
-    if training.loss_scale:
-        overflowed = not result.grad_norm.isfinite()  # the one case in which every step waits for the device
-        training.loss_scale.update(overflowed=overflowed)
-    if not overflowed:
+    if training.guard.admits(training.step, result.tally.loss, result.grad_norm, training.loss_scale):
         limit = training.plan.experiment.train.max_grad_norm
         clipping = (limit / (result.grad_norm + 1e-6)).clamp(max=1) if limit else 1
         training.parallel_model.scale_gradients(result.gradient_scale * clipping)

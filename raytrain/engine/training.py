@@ -1,7 +1,8 @@
 """What one rank trains with. Callbacks get this object."""
 
 import logging
-from dataclasses import dataclass, field
+import threading
+from dataclasses import dataclass, field, replace
 from typing import SupportsFloat
 
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor, nn
 from raytrain.config.plan import Plan
 from raytrain.core import devices
 from raytrain.core.errors import InputError
-from raytrain.core.events import Caution, Event, Send
+from raytrain.core.events import Caution, Event, Link
+from raytrain.core.seeds import derive_seed
 from raytrain.data.batches import Batches
 from raytrain.data.loading import Loader
 from raytrain.data.sources import open_source
+from raytrain.engine.guard import Guard
 from raytrain.engine.loss_scale import LossScale
 from raytrain.engine.objective import Objective, Tally
 from raytrain.engine.schedules import Schedule, build_schedule
@@ -48,8 +51,9 @@ class Training:
     updater: Updater
     schedule: Schedule
     loss_scale: LossScale | None
-    send: Send
-    """Reaches the driver from rank 0, and does nothing elsewhere."""
+    guard: Guard
+    link: Link
+    """Its `send` reaches the driver from rank 0, and does nothing elsewhere."""
 
     step: int = 0
     """The step under way, or the last one done."""
@@ -58,6 +62,10 @@ class Training:
     """What this step will record."""
     reports: bool = False
     """Whether this step records its loss and speed. Callbacks ask for it in `on_step_start`, on all ranks alike."""
+    saves: bool = False
+    """Whether this step ends with a checkpoint."""
+    stops: bool = False
+    """Whether training ends after this step, short of the last."""
 
     @property
     def model(self) -> nn.Module:
@@ -82,22 +90,26 @@ class Training:
 
     def begin_step(self, step: int) -> None:
         self.step, self.metrics, self.reports = step, {}, False
+        devices.seed_generators(derive_seed(self.plan.experiment.seed, "callbacks", step), self.mesh.device)
 
     def is_due(self, every: int | None) -> bool:
         """Whether something that happens every so many steps, and after the last, happens now."""
         return self.step == self.max_steps or (every is not None and self.step % every == 0)
 
 
-def set_up(plan: Plan, send: Send) -> Training:
+def set_up(plan: Plan, link: Link) -> Training:
     experiment = plan.experiment
     device = devices.current_device(plan.workers.gpu)
     devices.allow_tf32(device, experiment.performance.tf32)
     devices.choose_attention_kernel(device, plan.precision, plan.data.tokens_per_sample)
     mesh = Mesh(plan.degrees, device, experiment.parallel.timeout_s)
 
+    sending = threading.Lock()  # checkpoints are announced from their own thread
+
     def send_from_rank_0(event: Event) -> None:
         if mesh.world.rank == 0:
-            send(event)
+            with sending:
+                link.send(event)
 
     blueprint = build_model(experiment, plan.data.vocab_size)
     _check_trainable(blueprint.module)
@@ -111,6 +123,7 @@ def set_up(plan: Plan, send: Send) -> Training:
     if (batches.train_samples, batches.val_samples) != (plan.data.train_samples, plan.data.val_samples):
         raise InputError("data: this worker's dataset differs in length from the driver's. Give all the same files.")
     updater = Updater(experiment.optimizer, model.weights, device, experiment.performance.offload)
+    may_skip = experiment.train.on_non_finite == "skip"
     return Training(
         plan,
         mesh,
@@ -120,7 +133,8 @@ def set_up(plan: Plan, send: Send) -> Training:
         updater,
         build_schedule(experiment.lr_scheduler, updater.optimizer, plan.steps),
         LossScale() if plan.precision == "fp16" else None,
-        send_from_rank_0,
+        Guard(model, send_from_rank_0, may_skip=may_skip, checks_late=devices.runs_ahead(device)),
+        replace(link, send=send_from_rank_0),
     )
 
 

@@ -1,6 +1,7 @@
 """Applying gradients to the pieces of the weights that a rank holds."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,7 @@ class Updater:
         self._host_gradients = {name: devices.host_copy(weights[name].piece.tensor) for name in self.targets if offload}
         # torch's optimizers refuse an empty list, which is what a wholly frozen stage has.
         self.optimizer = build_optimizer(config, list(self.targets.values()) or [nn.Parameter(torch.empty(0))])
+        self._first_settings = [_settings(group) for group in self.optimizer.param_groups]
 
     @torch.no_grad()
     def step(self) -> None:
@@ -45,6 +47,24 @@ class Updater:
         for name, target in self.targets.items() if self._offload else ():
             target.copy_(self._weights[name].piece.tensor)
 
+    def group_changes(self) -> list[dict[str, Any]]:
+        """Schedules change an optimizer's settings, and some optimizers keep counts and estimates among them."""
+        return [
+            {
+                "first": first,
+                "changed": {key: value for key, value in _settings(group).items() if first.get(key) != value},
+            }
+            for first, group in zip(self._first_settings, self.optimizer.param_groups, strict=True)
+        ]
+
+    def repeat_group_changes(self, stored: list[dict[str, Any]], but: Collection[str]) -> None:
+        """Groups are known by their first settings, since each pipeline stage may have other ones."""
+        for place, (first, group) in enumerate(zip(self._first_settings, self.optimizer.param_groups, strict=True)):
+            alike = [entry for entry in [*stored[place : place + 1], *stored] if entry["first"] == first]
+            for key, value in (alike or stored)[0]["changed"].items():
+                if key not in but:
+                    group[key] = tuple(value) if isinstance(value, list) else value
+
     def _target(self, weight: HeldWeight) -> nn.Parameter:
         if self._offload:
             return nn.Parameter(devices.host_copy(weight.piece.tensor))
@@ -55,3 +75,15 @@ class Updater:
         if gradient is None or not self._offload:
             return gradient
         return self._host_gradients[name].copy_(gradient, non_blocking=True)
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    """Those that are numbers or tuples of numbers, as JSON has them."""
+
+    def is_number(value: Any) -> bool:
+        return isinstance(value, int | float)
+
+    tuples = {
+        key: list(value) for key, value in group.items() if isinstance(value, tuple) and all(map(is_number, value))
+    }
+    return tuples | {key: value for key, value in group.items() if is_number(value)}

@@ -1,1 +1,1 @@
-"""All that touches Ray: the local cluster and the TorchTrainer job."""
+"""All that touches Ray: the cluster, the TorchTrainer job, and its restarts."""

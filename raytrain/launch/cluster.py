@@ -1,112 +1,103 @@
-"""Where a plan runs: on a private local Ray cluster, on a running one, or in this process."""
+"""Where a plan runs: in this process, on a private local Ray cluster, or on a running one."""
 
-import logging
-import os
-import shutil
-import site
-import socket
-import sys
-import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Any
 
+from raytrain.config.plan import Plan
 from raytrain.core import devices
-from raytrain.core.errors import InputError, RaytrainError
-from raytrain.core.quiet import environment, quiet_environment
-from raytrain.planner.resources import Resources
+from raytrain.core.errors import RaytrainError
+from raytrain.core.events import Link
+from raytrain.launch import connection
+from raytrain.launch.debug import run_in_process
+from raytrain.launch.work import Work
+from raytrain.planner.resources import Resources, this_machine
+from raytrain.runs.folder import RunFolder
 
-_OBJECT_STORE_BYTES = 256 << 20  # only small messages pass through it
-_LONGEST_TEMP_FOLDER = 20  # Ray's sockets lie deep within it, and their paths may have 103 characters
-# Nothing preempts this machine or reads Ray's own metrics, and whatever Ray's processes do is taken from the workers.
-_LEAN = {
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-    "RAY_TRAIN_METRICS_ENABLED": "0",
-    "RAY_enable_metrics_collection": "0",
-    "RAY_event_stats": "0",
-    "RAY_task_events_report_interval_ms": "0",
-}
-_NO_CHATTER: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+_REPORTS_LAG_S = 1.0
+"""How far the nodes' reports of their free resources may be behind."""
 
 
-def running_cluster_address() -> str | None:
-    """The cluster that the user has chosen: by `RAY_ADDRESS`, or by connecting to it in this process."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        return "auto"
-    address = os.environ.get("RAY_ADDRESS")
-    return address if address and address != "local" else None
+class Cluster:
+    """This machine, with one rank in the calling process."""
+
+    def __init__(self) -> None:
+        self.resources = this_machine()
+
+    def free(self) -> Resources:
+        """What more workers could have now."""
+        return self.resources
+
+    def leaving(self) -> set[str]:
+        """The nodes that have been given notice, as before a preemption."""
+        return set()
+
+    def settle(self) -> None:
+        """Wait until `free` shows what has just been given back."""
+
+    def launch(self, work: Work, plan: Plan, run: RunFolder, link: Link) -> None:
+        """Run the work to its end on the plan's workers. Raises `WorkersLost` if that is worth another try."""
+        run_in_process(work, plan, run, link)
 
 
-@contextmanager
-def local_cluster(cpus: int, gpus: int = 0) -> Iterator[Path]:
-    """Start a cluster that only this process can use and that stays on loopback. Gives its scratch folder."""
-    short_enough = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
-    scratch = Path(tempfile.mkdtemp(prefix="raytrain-", dir=None if short_enough else "/tmp"))
-    variables = quiet_environment(cluster_home=scratch / "home") | {
-        "PYTHONUSERBASE": site.getuserbase(),  # `pip install --user` puts packages under the real $HOME
-        **_LEAN,
-    }
-    with ExitStack() as stack:
-        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        stack.callback(reread_authentication)
-        daemons_home = {"HOME": variables.pop("HOME")}
-        stack.enter_context(environment(variables))
+class _PrivateCluster(Cluster):
+    """Starts when it is first needed, so that what the planner refuses costs no time."""
+
+    def __init__(self, lifetime: ExitStack) -> None:
+        super().__init__()
+        cpus, gpus = (int(self.resources.total(name)) for name in ("CPU", "GPU"))
+        self._scratch: Callable[[], Path] = cache(lambda: lifetime.enter_context(connection.local_cluster(cpus, gpus)))
+
+    def launch(self, work: Work, plan: Plan, run: RunFolder, link: Link) -> None:
+        scratch = self._scratch()
+        from raytrain.launch.job import Job  # only now: Ray reads its environment as it is imported
+
+        Job(work, plan, run, local_scratch=scratch).run(link)
+
+
+class _RunningCluster(Cluster):
+    def __init__(self) -> None:
         import ray
 
-        reread_authentication()
-        stack.callback(ray.shutdown, wait_for_processes=True)
-        try:
-            with environment(daemons_home):
-                ray.init(
-                    address="local",
-                    num_cpus=cpus,
-                    num_gpus=gpus,
-                    include_dashboard=False,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    _temp_dir=str(scratch),
-                    _node_ip_address="127.0.0.1",
-                    **_NO_CHATTER,
-                )
-        except Exception as error:
-            raise RaytrainError(f"The local Ray cluster did not start: {error}") from None
-        yield scratch
+        leaving = self.leaving()
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["NodeID"] not in leaving]
+        self.resources = Resources(nodes, private=False, hardware=cache(_describe_a_worker))
 
+    # Ray has no public way for a driver to learn either of these. tests/launch/test_nodes.py depends on both.
+    def free(self) -> Resources:
+        from ray._private.state import available_resources_per_node
 
-def reread_authentication() -> None:
-    """Ray reads its token once for each process, and has no public way to take a new one."""
-    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+        leaving = self.leaving()
+        nodes = [node for name, node in available_resources_per_node().items() if name not in leaving]
+        return replace(self.resources, nodes=nodes)
 
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
+    def leaving(self) -> set[str]:
+        from ray._private.state import state
+
+        return set(state.get_draining_nodes())
+
+    def settle(self) -> None:
+        time.sleep(_REPORTS_LAG_S)
+
+    def launch(self, work: Work, plan: Plan, run: RunFolder, link: Link) -> None:
+        from raytrain.launch.job import Job
+
+        Job(work, plan, run, local_scratch=None).run(link)
 
 
 @contextmanager
-def attached_cluster(address: str) -> Iterator[Resources]:
-    import ray
-
-    if "://" in address:
-        raise InputError(f"RAY_ADDRESS is {address}. Run raytrain on a node of that cluster, with RAY_ADDRESS=auto.")
-    with ExitStack() as stack:
-        if not ray.is_initialized():
-            stack.callback(ray.shutdown)
-            try:
-                _check_reachable(address)
-                ray.init(address=address, **_NO_CHATTER)
-            except Exception as error:
-                raise RaytrainError(
-                    f"Cannot attach to the Ray cluster at RAY_ADDRESS={address}: {error}\n"
-                    "Check the address and RAY_AUTH_TOKEN, or unset RAY_ADDRESS to train on this machine."
-                ) from None
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        yield Resources(nodes, private=False, hardware=_describe_a_worker)
-
-
-def _check_reachable(address: str) -> None:
-    """Ray itself would keep trying for minutes."""
-    host, _, port = address.rpartition(":")
-    if port.isdecimal():
-        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+def open_cluster(*, in_process: bool) -> Iterator[Cluster]:
+    with ExitStack() as lifetime:
+        if in_process:
+            yield Cluster()
+        elif address := connection.running_cluster_address():
+            lifetime.enter_context(connection.attached_to(address))
+            yield _RunningCluster()
+        else:
+            yield _PrivateCluster(lifetime)
 
 
 def _describe_a_worker(gpu: bool) -> devices.Hardware:

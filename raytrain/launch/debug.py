@@ -5,11 +5,12 @@ import torch.distributed as dist
 from raytrain.config.plan import Plan
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.running import Parallel
-from raytrain.core.errors import RaytrainError, user_traceback
-from raytrain.core.events import Send
+from raytrain.core.errors import RaytrainError
+from raytrain.core.events import Link
 from raytrain.core.quiet import environment, loopback_interface
 from raytrain.core.usercode import working_in
 from raytrain.engine.rank_log import rank_log
+from raytrain.launch.failures import RankFailure
 from raytrain.launch.work import Work
 from raytrain.runs.folder import RunFolder
 
@@ -28,15 +29,17 @@ def on_one_rank(experiment: Experiment) -> Experiment:
     )
 
 
-def run_in_process(work: Work, plan: Plan, run: RunFolder, handle: Send) -> None:
+def run_in_process(work: Work, plan: Plan, run: RunFolder, link: Link) -> None:
     with environment({"GLOO_SOCKET_IFNAME": loopback_interface()}):
         dist.init_process_group(plan.workers.backend, store=dist.HashStore(), rank=0, world_size=1)
         try:
             with rank_log(plan, run, rank=0, capture_output=False), working_in(plan.experiment.working_dir):
-                work(plan, run, handle)
+                work(plan, run, link)
         except RaytrainError:
             raise
         except Exception as error:
-            raise RaytrainError(f"Rank 0 failed:\n{user_traceback(error)}") from error
+            failure = RaytrainError(RankFailure.of(error, 0, plan).message)
+            failure.rank = 0
+            raise failure from error
         finally:
             dist.destroy_process_group()

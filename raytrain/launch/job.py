@@ -1,146 +1,130 @@
-"""A plan compiled into a Ray Train `TorchTrainer`, and followed to its end."""
+"""One attempt: a plan compiled into a Ray Train `TorchTrainer`, and followed to its end.
+
+Ray's own restarts are off. They would repeat an error in the user's code, and could not plan anew for other workers.
+"""
 
 import ipaddress
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
 from ray.train.torch import TorchConfig, TorchTrainer
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrain.config.plan import Plan
 from raytrain.core import devices
-from raytrain.core.errors import InputError, RaytrainError
-from raytrain.core.events import Caution, Send
+from raytrain.core.errors import RaytrainError
+from raytrain.core.events import Link
+from raytrain.core.quiet import environment
 from raytrain.core.storage import Location
-from raytrain.core.text import listed
-from raytrain.launch.mailbox import Mailbox
+from raytrain.launch import failures
+from raytrain.launch.mailbox import Mailbox, Stall
 from raytrain.launch.rendezvous import FileRendezvous
 from raytrain.launch.work import Work
-from raytrain.launch.worker import RankFailure, run_rank
+from raytrain.launch.worker import run_rank, unshared_storage
 from raytrain.runs.folder import RunFolder
 
-_POLL_EVERY_S = 0.5
+_POLL_EVERY_S = 0.25
+_OWN_WATCH = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}  # the driver looks out for notices itself
 
 
-@dataclass(frozen=True)
-class _Job:
-    work: Work
-    plan: Plan
-    run: RunFolder
-    mailbox: Any
-    ray_folder: Location
-    is_private: bool
+class Job:
+    def __init__(self, work: Work, plan: Plan, run: RunFolder, *, local_scratch: Path | None) -> None:
+        self._work, self._plan, self._run = work, plan, run
+        self._name = f"raytrain-{uuid.uuid4().hex[:12]}"
+        self._local_scratch = local_scratch
+        self._shared = run.location / ".ray"
 
-    def attempt(self, handle: Send) -> TrainingFailedError | None:
-        backend, timeout_s = self.plan.workers.backend, self.plan.experiment.parallel.timeout_s
-        on_one_machine = ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback
-        with tempfile.TemporaryDirectory(prefix="raytrain-") as folder:
-            group = (
-                FileRendezvous(backend, folder, timeout_s)
-                if on_one_machine
-                else TorchConfig(backend, timeout_s=timeout_s)
-            )
-            return _follow(self._trainer(group).fit, self.mailbox, handle)
+    def run(self, link: Link) -> None:
+        with ExitStack() as stack:
+            stack.callback(self._remove_shared)
+            (self._shared / f"{self._name}.marker").write(b"")
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-", dir=self._local_scratch))
+            # On the driver's node, the one that the run cannot outlive anyway. Workers end when their mailbox does.
+            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+            mailbox = ray.remote(num_cpus=0, scheduling_strategy=here)(Mailbox).remote()
+            stack.callback(ray.kill, mailbox)
+            stack.enter_context(environment(_OWN_WATCH))
+            try:
+                self._follow(_fit_in_thread(self._trainer(mailbox, folder)), mailbox, link)
+            except ray.exceptions.RayError as error:
+                raise RaytrainError(f"The Ray cluster failed: {error}\nSubmit the same file again to resume.") from None
 
-    def _trainer(self, process_group: Any) -> TorchTrainer:
-        workers = self.plan.workers
+    def _follow(self, outcome: Future[TrainingFailedError | None], mailbox: Any, link: Link) -> None:
+        while True:
+            has_ended = wait([outcome], _POLL_EVERY_S).done
+            events, stalls = ray.get(mailbox.collect.remote(link.wants_stop()))
+            for event in events:
+                link.send(event)
+            if has_ended:
+                if error := outcome.result():
+                    raise self._explain(error, stalls)
+                return
+            if failures.is_overdue(stalls, self._plan):
+                raise failures.stuck(stalls, self._plan)
+
+    def _trainer(self, mailbox: Any, folder: str) -> TorchTrainer:
+        work, plan, run, marker = self._work, self._plan, self._run, self._shared / f"{self._name}.marker"
+        workers, timeout_s = plan.workers, plan.experiment.parallel.timeout_s
         variables = devices.worker_environment(workers.gpu, workers.threads, workers.memory_is_tight)
         variables["RAY_TRAIN_ENABLE_PRINT_PATCH"] = "0"  # the rank's log takes what is printed
-        if self.is_private:
+        if self._local_scratch:
             variables["HOME"] = str(Path.home())  # the daemons have one of their own
-        filesystem, path = self.ray_folder.arrow()
+        filesystem, path = (Location(folder) if self._local_scratch else self._shared).arrow()
+        on_one_machine = ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback
 
         def train_loop() -> None:  # a closure, since Ray would show a `train_loop_config`, secrets and all
-            run_rank(self.work, self.plan, self.run, self.mailbox)
+            run_rank(work, plan, run, mailbox, marker)
 
         return TorchTrainer(
             train_loop,
-            torch_config=process_group,
+            torch_config=(
+                FileRendezvous(workers.backend, folder, timeout_s)
+                if on_one_machine
+                else TorchConfig(workers.backend, timeout_s=timeout_s)
+            ),
             scaling_config=ScalingConfig(
-                num_workers=self.plan.degrees.workers, use_gpu=workers.gpu, resources_per_worker=workers.resources
+                num_workers=plan.degrees.workers, use_gpu=workers.gpu, resources_per_worker=workers.resources
             ),
             run_config=RunConfig(
-                name=f"raytrain-{uuid.uuid4().hex[:12]}",
+                name=self._name,
                 storage_path=path,
                 storage_filesystem=filesystem,
-                failure_config=FailureConfig(max_failures=0, controller_failure_limit=1, max_preemption_failures=0),
+                failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
                 worker_runtime_env={"env_vars": variables},
             ),
         )
 
+    def _explain(self, error: TrainingFailedError, stalls: dict[int, Stall]) -> RaytrainError:
+        if isinstance(error, WorkerGroupError):
+            return failures.explain(error.worker_failures, stalls, self._plan)
+        if "Unable to set up cluster storage" in str(error):
+            return unshared_storage(self._run)
+        return failures.explain_start(str(error), self._plan)
 
-def run_job(work: Work, plan: Plan, run: RunFolder, handle: Send, *, local_scratch: Path | None) -> None:
-    """Run the work on the connected cluster.
-
-    Restarts are made here, since Ray's own would also repeat an error in the user's code `max_failures` times.
-    """
-    # Ray checks that every worker sees its folder. On a cluster that proves the run's storage to be shared.
-    ray_folder = Location(str(local_scratch)) / "train" if local_scratch else run.location / ".ray"
-    job = _Job(work, plan, run, ray.remote(num_cpus=0)(Mailbox).remote(), ray_folder, local_scratch is not None)
-    restarts_left = plan.experiment.scaling.max_failures
-    try:
-        while error := job.attempt(handle):
-            dead = _dead_ranks(error)
-            if not dead or not restarts_left:
-                raise _explain(error, run)
-            restarts_left -= 1
-            handle(Caution(f"The process of rank {listed(dead, 'and')} died. Restarting from the last checkpoint."))
-            run.checkpoints.discard_unfinished()
-    finally:
-        ray.kill(job.mailbox)
+    def _remove_shared(self) -> None:
         with suppress(OSError):
-            ray_folder.remove()
+            self._shared.remove()
 
 
-def _follow(fit: Callable[[], object], mailbox: Any, handle: Send) -> TrainingFailedError | None:
-    """Hand on the workers' events until `fit` ends. It runs in a thread, so that signals stay this one's affair."""
+def _fit_in_thread(trainer: TorchTrainer) -> Future[TrainingFailedError | None]:
+    """On the main thread, `fit` would take Ctrl-C for itself and abort the workers."""
     outcome: Future[TrainingFailedError | None] = Future()
 
-    def run_fit() -> None:
+    def fit() -> None:
         try:
-            fit()
+            trainer.fit()
             outcome.set_result(None)
         except TrainingFailedError as error:
             outcome.set_result(error)
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run_fit, name="fit", daemon=True).start()
-    try:
-        while True:
-            has_ended = wait([outcome], _POLL_EVERY_S).done
-            for event in ray.get(mailbox.collect.remote()):
-                handle(event)
-            if has_ended:
-                return outcome.result()
-    except ray.exceptions.RayError as error:
-        raise RaytrainError(f"The Ray cluster failed: {error}\nSubmit the same file again to resume.") from None
-
-
-def _failures(error: TrainingFailedError) -> dict[int, Exception]:
-    return error.worker_failures if isinstance(error, WorkerGroupError) else {}
-
-
-def _dead_ranks(error: TrainingFailedError) -> list[int]:
-    """The ranks that ended without an exception of their own. What the others raised then is only a consequence."""
-    return sorted(rank for rank, failure in _failures(error).items() if not isinstance(failure, RankFailure))
-
-
-def _explain(error: TrainingFailedError, run: RunFolder) -> RaytrainError:
-    if dead := _dead_ranks(error):
-        return RaytrainError(
-            f"The process of rank {listed(dead, 'and')} died, and scaling.max_failures allows no more restarts. It may "
-            f"have run out of memory or crashed: see {run.log(dead[0])}. Submit the same file again to resume."
-        )
-    if raised := [failure for failure in _failures(error).values() if isinstance(failure, RankFailure)]:
-        first = min(raised, key=lambda failure: failure.when)
-        return (InputError if first.exit_status == InputError.exit_status else RaytrainError)(first.message)
-    return RaytrainError(f"The workers could not be started. {error}")
+    threading.Thread(target=fit, name="fit", daemon=True).start()
+    return outcome

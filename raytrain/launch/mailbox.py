@@ -1,6 +1,19 @@
-"""Carries rank 0's events to the driver. `ray.train.report` cannot: it makes all workers wait for the controller."""
+"""Where the driver and the ranks meet. `ray.train.report` would make all workers wait for the controller."""
+
+from dataclasses import dataclass
 
 from raytrain.core.events import Event
+
+
+@dataclass(frozen=True)
+class Stall:
+    """A rank that has made no headway for a while."""
+
+    seconds: float
+    after_step: int | None
+    """None before its first step, when loading and compiling may take any time."""
+    stack: str
+    waits_for_others: bool
 
 
 class Mailbox:
@@ -8,10 +21,21 @@ class Mailbox:
 
     def __init__(self) -> None:
         self._events: list[Event] = []
+        self._stalls: dict[int, Stall] = {}
+        self._wants_stop = False
 
     def post(self, event: Event) -> None:
         self._events.append(event)
 
-    def collect(self) -> list[Event]:
+    def call_in(self, rank: int, stall: Stall | None) -> bool:
+        """Gives whether the driver wants a stop."""
+        if stall:
+            self._stalls[rank] = stall
+        else:
+            self._stalls.pop(rank, None)
+        return self._wants_stop
+
+    def collect(self, wants_stop: bool) -> tuple[list[Event], dict[int, Stall]]:
+        self._wants_stop |= wants_stop
         events, self._events = self._events, []
-        return events
+        return events, self._stalls

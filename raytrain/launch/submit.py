@@ -3,21 +3,25 @@
 import signal
 from dataclasses import replace
 
-from raytrain.config.plan import Plan
+from raytrain.config.loader import blaming
+from raytrain.config.plan import DataSummary, Plan, Start
 from raytrain.config.schema.experiment import Experiment
 from raytrain.core.errors import RaytrainError
-from raytrain.core.events import Caution, Event, Metrics, Started
-from raytrain.core.signals import Stopped
-from raytrain.engine.loop import train
+from raytrain.core.signals import Stopped, StopRequest
+from raytrain.core.usercode import working_in
 from raytrain.launch import debug
+from raytrain.launch.cluster import open_cluster
 from raytrain.launch.outcomes import RunFailed
-from raytrain.launch.session import launcher, prepared
+from raytrain.launch.preparation import prepared
+from raytrain.launch.supervisor import Supervisor
 from raytrain.launch.view import View
-from raytrain.launch.work import Launch
-from raytrain.runs.catalog import Match, create_run, find_match
+from raytrain.planner.planning import make_plan
+from raytrain.runs.catalog import Match, create_run, find_match, is_retry
 from raytrain.runs.folder import Result, RunFolder
-from raytrain.runs.identity import identity_of
+from raytrain.runs.identity import Identity, identity_of, starting_at
 from raytrain.runs.recorder import recording
+from raytrain.runs.start import find_start, start_cautions
+from raytrain.runs.trackers import check_installed
 from raytrain.tools.sample import Sampler
 
 
@@ -25,41 +29,63 @@ def submit(experiment: Experiment, view: View, *, fresh: bool = False, in_proces
     """Train the experiment, going on from its unfinished run if it has one."""
     if in_process:
         experiment = debug.on_one_rank(experiment)
-    with prepared(experiment) as data:
+    with blaming(experiment, "tracking"):
+        check_installed(experiment.tracking)
+    with prepared(experiment) as (data, stop):
         sampler = Sampler(experiment, data) if experiment.sample else None
+        fresh = fresh and not is_retry(experiment)
         identity = identity_of(experiment, data.fingerprint)
+        start = find_start(experiment, identity, fresh=fresh)
+        identity = starting_at(identity, start)
         match = Match(None) if fresh else find_match(experiment, identity)
         if match.run and match.finished:
             view.note(f"{match.run} has already finished. --fresh trains it again.")
             run = match.run
         else:
-            with launcher(experiment, data, view, in_process) as (plan, launch):
-                for note in match.notes:
-                    view.note(note)
-                for caution in match.cautions:
-                    view.warn(caution)
-                run = match.run or create_run(experiment, identity)
-                _train(plan, run, launch, view)
-        return replace(run.result(), sample=sampler.write(run) if sampler else None)
+            run = _train(experiment, data, identity, start, match, view, stop, in_process)
+        result = run.result()
+        return replace(result, sample=_sample(sampler, run, result.step, view)) if sampler else result
 
 
-def _train(plan: Plan, run: RunFolder, launch: Launch, view: View) -> None:
-    try:
-        with recording(plan, run, view.warn) as recorder:
+def _train(
+    experiment: Experiment,
+    data: DataSummary,
+    identity: Identity,
+    start: Start | None,
+    match: Match,
+    view: View,
+    stop: StopRequest,
+    in_process: bool,
+) -> RunFolder:
+    with open_cluster(in_process=in_process) as cluster:
 
-            def handle(event: Event) -> None:
-                recorder.handle(event)
-                match event:
-                    case Started(step):
-                        view.started(run, step)
-                    case Metrics(step, values):
-                        view.metrics(step, values)
-                    case Caution(text):
-                        view.warn(text)
+        def plan_for(workers: int | None) -> Plan:
+            resources = cluster.free() if workers else cluster.resources
+            earlier = match.run.last_attempt() if match.run else None
+            with working_in(experiment.working_dir):
+                return make_plan(experiment, data, resources, start=start, workers=workers, earlier=earlier)
 
-            launch(train, plan, run, handle)
-    except KeyboardInterrupt as interrupt:
-        raise Stopped(getattr(interrupt, "signal", signal.SIGINT), run.result()) from None
-    except (RaytrainError, OSError) as error:
-        status = error.exit_status if isinstance(error, RaytrainError) else 1
-        raise RunFailed(plan.experiment.redact(str(error)), status, run.result()) from error.__cause__
+        plan = plan_for(None)
+        for note in match.notes:
+            view.note(note)
+        for caution in match.cautions if match.run else start_cautions(experiment, identity, start):
+            view.warn(caution)
+        view.planned(plan)
+        run = match.run or create_run(experiment, identity, start)
+        try:
+            with recording(plan, run, view.warn) as recorder:
+                Supervisor(plan, plan_for, run, recorder, cluster, view, stop).train()
+        except KeyboardInterrupt as interrupt:
+            raise Stopped(getattr(interrupt, "signal", signal.SIGINT), run.result()) from None
+        except (RaytrainError, OSError) as error:
+            status = error.exit_status if isinstance(error, RaytrainError) else 1
+            raise RunFailed(experiment.redact(str(error)), status, run.result()) from error.__cause__
+    return run
+
+
+def _sample(sampler: Sampler, run: RunFolder, step: int, view: View) -> str | None:
+    checkpoint = run.checkpoints.at(step)
+    if damage := checkpoint.damage():
+        view.warn(f"There is no sample, since the last checkpoint is damaged ({damage}).")
+        return None
+    return sampler.write(checkpoint)

@@ -8,12 +8,15 @@ from dataclasses import replace
 from functools import partial
 
 from raytrain.config.schema.experiment import Experiment
-from raytrain.core.events import Caution, Event, Metrics
+from raytrain.core.events import Caution, Event, Link, Metrics
 from raytrain.core.storage import Location
+from raytrain.core.usercode import working_in
 from raytrain.engine.probe import probe
-from raytrain.launch.cluster import running_cluster_address
-from raytrain.launch.session import launcher, prepared
+from raytrain.launch.cluster import open_cluster
+from raytrain.launch.connection import running_cluster_address
+from raytrain.launch.preparation import prepared
 from raytrain.launch.view import View
+from raytrain.planner.planning import make_plan
 from raytrain.runs.folder import RunFolder
 from raytrain.tools.verification import Verdict, in_exact_arithmetic, judge
 
@@ -28,13 +31,17 @@ def verify(experiment: Experiment, view: View, steps: int) -> Verdict:
             case Caution(text):
                 view.warn(text)
 
+    if experiment.start_from:
+        view.note("The steps are taken from the initial weights, and not from start_from.")
     with _scratch_storage(experiment) as storage:
         experiment = in_exact_arithmetic(experiment).model_copy(update={"storage": storage.uri})
         run = RunFolder(storage, "verify", 1)
-        with prepared(experiment) as data:
-            with launcher(experiment, data, view, in_process=False) as (plan, launch):
-                plan = replace(plan, dropout=False)
-                launch(partial(probe, steps=min(steps, plan.steps)), plan, run, handle)
+        with prepared(experiment) as (data, _):
+            with open_cluster(in_process=False) as cluster:
+                with working_in(experiment.working_dir):
+                    plan = replace(make_plan(experiment, data, cluster.resources), dropout=False)
+                view.planned(plan)
+                cluster.launch(partial(probe, steps=min(steps, plan.steps)), plan, run, Link(handle))
             view.note("Taking the same steps in one plain process.")
             return judge(plan, run, metrics)
 

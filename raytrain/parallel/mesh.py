@@ -59,6 +59,10 @@ class Mesh:
         """The ranks at these places of this rank's pipeline, if it is among them. All ranks must ask alike."""
         return self._join(self._grid[list(places)].flatten(1).T.tolist())
 
+    def hosts(self) -> Axis:
+        """All ranks in a new group that talks between their CPUs: it waits for no device, and may serve a thread."""
+        return Axis(dist.new_group(backend="gloo", timeout=self._timeout), self.world.size, self.world.rank)
+
     def sharding_mesh(self) -> DeviceMesh:
         """The data axis, in the form that FSDP takes."""
         if self.replicas.size == 1:

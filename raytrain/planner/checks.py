@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from raytrain.config.layout import ZERO_BUBBLE_SCHEDULES, Degrees
 from raytrain.config.loader import blaming, refusal
 from raytrain.config.plan import DataSummary
-from raytrain.config.rules import Conflict
+from raytrain.config.rules import Conflict, workable_counts
 from raytrain.config.schema.base import UserCode
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.learning import Transformer
@@ -60,6 +60,8 @@ def cautions(experiment: Experiment, layout: Degrees, gpu: bool) -> Iterator[str
     for axis, keys in idle.items():
         if keys and getattr(layout, axis) == 1:
             yield f"With parallel.{axis} at 1 there is no use for {listed([f'parallel.{key}' for key in keys], 'and')}."
+    if experiment.scaling.is_elastic and list(workable_counts(dict(experiment))) == [layout.workers]:
+        yield f"Of scaling.num_workers, this layout and batch allow only {layout.workers}: it cannot grow or shrink."
     if performance.offload and not gpu:
         yield "performance.offload saves nothing on a CPU: the same copying runs, within the same memory."
     if performance.compile is True and layout.pipeline > 1 and parallel.schedule in ZERO_BUBBLE_SCHEDULES:

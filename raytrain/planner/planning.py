@@ -1,12 +1,13 @@
 """Resolving every `auto`."""
 
 import math
+from typing import Any
 
 from raytrain.config.layout import ZERO_BUBBLE_SCHEDULES, Degrees, degrees, divisors, microbatch_need, schedule_of
 from raytrain.config.loader import check, refusal
-from raytrain.config.plan import DataSummary, Plan, Workers
+from raytrain.config.plan import DataSummary, Plan, Start, Workers
 from raytrain.config.rules import Conflict
-from raytrain.config.schema.base import UserCode
+from raytrain.config.schema.base import Section, UserCode
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.running import Precision
 from raytrain.core import devices
@@ -14,6 +15,7 @@ from raytrain.core.text import listed
 from raytrain.planner.checks import cautions, check_against_data, check_user_code
 from raytrain.planner.resources import Resources, choose_workers
 from raytrain.planner.spreading import spread_model
+from raytrain.runs.folder import Attempt
 
 _CPU_TOKEN_BUDGET, _GPU_TOKEN_BUDGET = 2048, 8192
 _TOKENS_IN_OTHER_SAMPLES = 32
@@ -21,18 +23,36 @@ _TOKENS_IN_OTHER_SAMPLES = 32
 _LARGE_MODEL = 200_000_000
 _COMPILING_PAYS_AFTER_S = 300
 """Compiling takes about half a minute and saves a tenth of the time or more."""
+_KEPT_CHOICES = ("parallel", "performance")
 
 
-def make_plan(experiment: Experiment, data: DataSummary, resources: Resources) -> Plan:
-    count, gpu, reserved = choose_workers(experiment, resources)
-    steps = _steps(experiment, data)
+def make_plan(
+    experiment: Experiment,
+    data: DataSummary,
+    resources: Resources,
+    *,
+    start: Start | None = None,
+    workers: int | None = None,
+    earlier: Attempt | None = None,
+) -> Plan:
+    """`workers` settles their number. `earlier` is the run's last attempt, whose choices may still hold."""
+    scaling = experiment.scaling.with_workers(workers) if workers else experiment.scaling
+    count, gpu, reserved = choose_workers(experiment.model_copy(update={"scaling": scaling}), resources)
+    hardware = resources.hardware(gpu)
+    circumstances = {
+        "workers": count,
+        "device": hardware.name,
+        "compiler": hardware.can_compile,
+        **{section: experiment.public()[section] for section in _KEPT_CHOICES},
+    }
+    stated = experiment
+    if earlier and earlier["circumstances"] == circumstances:
+        experiment = _with_choices(experiment, earlier["choices"])
+
+    steps = _steps(experiment, data, start)
     length = {"max_steps": steps, "epochs": None, "max_tokens": None}
-    check(
-        experiment,
-        scaling=experiment.scaling.model_copy(update={"num_workers": count}),
-        train=experiment.train.model_copy(update=length),
-    )
-    layout, hardware = degrees(experiment.parallel, count), resources.hardware(gpu)
+    check(experiment, scaling=experiment.scaling.with_workers(count), train=experiment.train.model_copy(update=length))
+    layout = degrees(experiment.parallel, count)
     check_against_data(experiment, data)
     check_user_code(experiment, layout)
 
@@ -41,23 +61,23 @@ def make_plan(experiment: Experiment, data: DataSummary, resources: Resources) -
     parameters, tensor, pipeline = spread_model(experiment, data, layout, micro_batch_size)
     recomputes = experiment.performance.activation_checkpointing != "none"
     memory_is_tight = layout.shard > 1 or recomputes or (parameters or 0) > _LARGE_MODEL
-    workers = Workers(gpu, max(1, int(reserved["CPU"])), reserved, hardware.name, backend, memory_is_tight)
+    each = Workers(gpu, max(1, int(reserved["CPU"])), reserved, hardware.name, backend, memory_is_tight)
     precision: Precision = "bf16" if hardware.fast_bf16 else "fp32"
     if experiment.performance.precision != "auto":
         precision = experiment.performance.precision
     flops = 6 * (parameters or 0) * max(data.tokens_per_sample, 1) * experiment.train.global_batch_size * steps
-    seconds = flops / count / devices.typical_flops(gpu, precision, workers.threads) if parameters else None
+    seconds = flops / count / devices.typical_flops(gpu, precision, each.threads) if parameters else None
     compile_, compile_reason = _choose_compile(experiment, layout, hardware, seconds)
 
     loader_processes = experiment.data.workers
     if loader_processes == "auto":
         loader_processes = 2 if gpu and isinstance(experiment.data, UserCode) else 0
     return Plan(
-        experiment=experiment,
+        experiment=stated,
         data=data,
         steps=steps,
         parameters=parameters,
-        workers=workers,
+        workers=each,
         degrees=layout,
         pipeline=pipeline,
         tensor=tensor,
@@ -66,20 +86,37 @@ def make_plan(experiment: Experiment, data: DataSummary, resources: Resources) -
         compile=compile_,
         compile_reason=compile_reason,
         loader_processes=loader_processes,
-        cautions=tuple(cautions(experiment, layout, gpu)),
+        cautions=tuple(cautions(stated, layout, gpu)),
+        circumstances=circumstances,
+        start=start,
     )
 
 
-def _steps(experiment: Experiment, data: DataSummary) -> int:
+def _with_choices(experiment: Experiment, choices: dict[str, Any]) -> Experiment:
+    """A later raytrain may choose otherwise, and a resumed run would then round differently from an unbroken one."""
+
+    def settled(name: str) -> Section:
+        section: Section = getattr(experiment, name)
+        chosen = {key: choices.get(f"{name}.{key}", []) for key, value in section if value == "auto"}
+        return section.model_copy(update={key: value for key, value in chosen.items() if value != []})
+
+    return experiment.model_copy(update={name: settled(name) for name in _KEPT_CHOICES})
+
+
+def _steps(experiment: Experiment, data: DataSummary, start: Start | None) -> int:
+    """The number of the last step. What a run that this one goes on from has done counts towards the length."""
     train = experiment.train
-    if train.max_steps:
-        return train.max_steps
-    if train.epochs:
-        return max(1, math.ceil(round(train.epochs * data.train_samples / train.global_batch_size, 6)))
-    if not data.tokens_per_sample:
+    done, seen = (start.step, start.samples) if start and not start.weights_only else (0, 0)
+    if train.max_tokens and not data.tokens_per_sample:
         raise refusal(experiment, Conflict(("train.max_tokens",), "these samples are not tokens. Use max_steps."))
-    assert train.max_tokens
-    return math.ceil(train.max_tokens / (data.tokens_per_sample * train.global_batch_size))
+    samples = (
+        train.max_tokens / data.tokens_per_sample if train.max_tokens else (train.epochs or 0) * data.train_samples
+    )
+    steps = train.max_steps or max(1, done + math.ceil(round((samples - seen) / train.global_batch_size, 6)))
+    if start and steps <= done:
+        message = f"{start.run} has already come to step {done:,}. Make this run longer, or add --weights-only."
+        raise refusal(experiment, Conflict(("train.max_steps", "train.epochs", "train.max_tokens"), message))
+    return steps
 
 
 def _backend(experiment: Experiment, layout: Degrees, gpu: bool, hardware: devices.Hardware) -> str:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from raytrain.config.layout import degrees
 from raytrain.config.loader import refusal
-from raytrain.config.rules import Conflict
+from raytrain.config.plan import Plan
+from raytrain.config.rules import Conflict, workable_counts
 from raytrain.config.schema.experiment import Experiment
 from raytrain.core import devices
 from raytrain.core.text import counted, listed
@@ -32,35 +33,78 @@ def this_machine() -> Resources:
 
 def choose_workers(experiment: Experiment, resources: Resources) -> tuple[int, bool, dict[str, float]]:
     """The number of workers, whether they use GPUs, and what each reserves. Refuses what could never be placed."""
-    scaling, gpus = experiment.scaling, int(resources.total("GPU"))
-    gpu = (gpus > 0 or "GPU" in scaling.resources_per_worker) if scaling.use_gpu == "auto" else scaling.use_gpu
-    count = scaling.num_workers
-    if count == "auto":
-        count = degrees(experiment.parallel, gpus if gpu else "auto").workers
+    counts = worker_counts(experiment, resources)
+    gpu = _uses_gpu(experiment, resources)
+    if resources.private and not gpu:  # workers may crowd onto the cores, but that gains nothing
+        counts = [count for count in counts if count <= resources.total("CPU")] or counts[-1:]
+    reservations = {count: _reservation(experiment, resources, count, gpu) for count in counts}
+    count = next((n for n in counts if _fits(experiment, resources, n, reservations[n])), counts[-1])
+    _check_fit(experiment, resources, count, reservations[count])
+    return count, gpu, reservations[count]
 
+
+def worker_counts(experiment: Experiment, resources: Resources) -> list[int]:
+    """The numbers of workers that the experiment may have, largest first."""
+    stated = experiment.scaling.num_workers
+    if isinstance(stated, list):
+        return list(workable_counts(dict(experiment)))
+    if stated != "auto":
+        return [stated]
+    gpus = int(resources.total("GPU")) if _uses_gpu(experiment, resources) else None
+    return [degrees(experiment.parallel, gpus).workers]
+
+
+def most_workers(plan: Plan, free: Resources, *, running: int = 0) -> int:
+    """The most workers like the plan's that there is room for, with those that are running. Zero if too few fit."""
+    experiment = plan.experiment
+    counts = worker_counts(experiment, free) if experiment.scaling.is_elastic else [plan.degrees.workers]
+    return next((n for n in counts if _fits(experiment, free, n, plan.workers.resources, running)), 0)
+
+
+def _uses_gpu(experiment: Experiment, resources: Resources) -> bool:
+    scaling = experiment.scaling
+    if scaling.use_gpu != "auto":
+        return scaling.use_gpu
+    return resources.total("GPU") > 0 or "GPU" in scaling.resources_per_worker
+
+
+def _reservation(experiment: Experiment, resources: Resources, count: int, gpu: bool) -> dict[str, float]:
     # Ray counts in steps of 1/10,000, and takes no fraction of more than one CPU.
     share = resources.total("CPU") / count if resources.private else 1
     reserved = {"CPU": float(math.floor(share)) if share >= 1 else math.floor(share * 1e4) / 1e4}
-    reserved |= ({"GPU": 1.0} if gpu else {}) | scaling.resources_per_worker
-    _check_fit(experiment, resources, count, {name: amount for name, amount in reserved.items() if amount})
-    return count, gpu, reserved
+    return reserved | ({"GPU": 1.0} if gpu else {}) | experiment.scaling.resources_per_worker
+
+
+def _places(resources: Resources, count: int, reserved: dict[str, float]) -> list[int]:
+    """For how many workers each node has room."""
+    needs = {name: amount for name, amount in reserved.items() if amount}
+    return [
+        min((int(node.get(name, 0) / amount + 1e-9) for name, amount in needs.items()), default=count)
+        for node in resources.nodes
+    ]
+
+
+def _fits(
+    experiment: Experiment, resources: Resources, count: int, reserved: dict[str, float], running: int = 0
+) -> bool:
+    group = degrees(experiment.parallel, count).tensor
+    return running + sum(room // group * group for room in _places(resources, count, reserved)) >= count
 
 
 def _check_fit(experiment: Experiment, resources: Resources, count: int, reserved: dict[str, float]) -> None:
+    reserved = {name: amount for name, amount in reserved.items() if amount}
     if fractional := [name for name, amount in reserved.items() if amount > 1 and amount % 1]:
         key = f"scaling.resources_per_worker.{fractional[0]}"
         raise refusal(experiment, Conflict((key,), "an amount above 1 must be a whole number. Round it."))
-
-    def places(node: dict[str, float]) -> int:
-        return min((int(node.get(name, 0) / amount + 1e-9) for name, amount in reserved.items()), default=count)
-
-    room, group = sum(map(places, resources.nodes)), degrees(experiment.parallel, count).tensor
-    if sum(places(node) // group * group for node in resources.nodes) >= count:
+    if _fits(experiment, resources, count, reserved):
         return
+
+    places, group = _places(resources, count, reserved), degrees(experiment.parallel, count).tensor
+    room = sum(places)
     if room >= count:
         message = (
             f"a group of {group} must lie within one node, and the nodes have room for "
-            f"{listed(sorted({places(node) for node in resources.nodes}))} workers each. Use a divisor of that."
+            f"{listed(sorted(set(places)))} workers each. Use a divisor of that."
         )
         raise refusal(experiment, Conflict(("parallel.tensor",), message))
     short = [name for name, amount in reserved.items() if resources.total(name) < amount * count] or list(reserved)

@@ -1,19 +1,22 @@
 """Which run a submitted experiment belongs to."""
 
+import os
 import platform
+import shlex
 import subprocess
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
+import uuid
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from typing import Any
 
+from raytrain.config.plan import Start
 from raytrain.config.schema.experiment import Experiment
 from raytrain.core.storage import Location
 from raytrain.core.text import listed
-from raytrain.runs.claim import refuse_if_claimed
-from raytrain.runs.documents import encode
+from raytrain.runs.documents import encode, now
 from raytrain.runs.folder import RunFolder
-from raytrain.runs.identity import Identity, code_digests, differences
+from raytrain.runs.identity import Identity, code_digests, differences, only_grew
+from raytrain.runs.lookup import run_numbers, runs_named
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,6 @@ class Match:
     finished: bool = False
     notes: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
-
-
-def runs_named(storage: Location, name: str) -> list[RunFolder]:
-    """Oldest first."""
-    runs = (RunFolder(storage, name, number) for number in _numbers(storage, name))
-    return [run for run in runs if run.info_file.exists()]
 
 
 def find_match(experiment: Experiment, identity: Identity) -> Match:
@@ -44,19 +41,35 @@ def find_match(experiment: Experiment, identity: Identity) -> Match:
             return Match(None, notes=[f"Starting a new run, since {listed(edited, 'and')} changed after {run}."])
         if info["status"] == "finished":
             return Match(run, finished=True)
-        refuse_if_claimed(run)
+        run.claim.refuse_if_held(str(run))
         caution = f"{listed(edited or [''], 'and')} changed since {run} last ran. It goes on with the new code."
         return Match(run, cautions=[f"{caution} --fresh starts over."] if edited else [])
-    if not runs:
-        return Match(None)
-    changes = differences(runs[-1].info()["identity"], identity, experiment)
-    return Match(None, notes=[f"Starting a new run, since this differs from {runs[-1]}:", *(f"  {c}" for c in changes)])
+    return Match(None, notes=_why_new(runs[-1], experiment, identity) if runs else [])
 
 
-def create_run(experiment: Experiment, identity: Identity) -> RunFolder:
+def is_retry(experiment: Experiment) -> bool:
+    """Whether a scheduler is repeating a job that has made its run, so that its `--fresh` is used up.
+
+    Every command within one Slurm allocation has the same job id, so that counts only after a requeue.
+    """
+    is_repeatable = os.environ.get("RAYTRAIN_JOB_ID") or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    runs = runs_named(Location(experiment.storage), experiment.name) if is_repeatable and _job_id() else []
+    return any(run.info().get("job") == _job_id() for run in runs)
+
+
+def create_run(experiment: Experiment, identity: Identity, start: Start | None = None) -> RunFolder:
     storage = Location(experiment.storage)
-    info = {"status": "running", "created": now(), "identity": identity, **provenance(experiment), "attempts": []}
-    number = max(_numbers(storage, experiment.name), default=0) + 1
+    info = {
+        "id": uuid.uuid4().hex,
+        "status": "running",
+        "created": now(),
+        "job": _job_id(),
+        "identity": identity,
+        "start": start and asdict(start),
+        **provenance(experiment),
+        "attempts": [],
+    }
+    number = max(run_numbers(storage, experiment.name), default=0) + 1
     while not RunFolder(storage, experiment.name, number).info_file.create(encode(info)):
         number += 1
     return RunFolder(storage, experiment.name, number)
@@ -71,12 +84,18 @@ def provenance(experiment: Experiment) -> dict[str, Any]:
     }
 
 
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="milliseconds")
+def _why_new(latest: RunFolder, experiment: Experiment, identity: Identity) -> list[str]:
+    stored = latest.info()["identity"]
+    changes = differences(stored, identity, experiment)
+    notes = [f"Starting a new run, since this differs from {latest}:", *(f"  {change}" for change in changes)]
+    if len(changes) == 1 and only_grew(stored, identity) and latest.checkpoints.steps():
+        command = shlex.join(["raytrain", "submit", *experiment.source.arguments, "--from", str(latest)])
+        notes += ["Only the length grew. To go on from that run instead:", f"  {experiment.redact(command)}"]
+    return notes
 
 
-def _numbers(storage: Location, name: str) -> list[int]:
-    return sorted(int(child.name) for child in (storage / name).children() if child.name.isdecimal())
+def _job_id() -> str | None:
+    return os.environ.get("RAYTRAIN_JOB_ID") or os.environ.get("SLURM_JOB_ID")
 
 
 def _git_commit(folder: str) -> str | None:

@@ -1,6 +1,7 @@
 """The JSON files of a run. Each carries the version of its format."""
 
 import json
+from datetime import UTC, datetime
 from typing import Any
 
 from raytrain.core.errors import InputError
@@ -9,16 +10,31 @@ from raytrain.core.storage import Location
 FORMAT = 1
 
 
+class DamagedError(InputError):
+    def __init__(self, file: Location, fault: str) -> None:
+        super().__init__(f"{file} {fault}. Restore it, or move its folder out of the way.")
+        self.fault = f"{file.name} {fault}"
+
+
 def encode(document: dict[str, Any]) -> bytes:
     return json.dumps({"format": FORMAT, **document}, indent=2).encode() + b"\n"
 
 
-def read_document(file: Location) -> dict[str, Any]:
+def read_document(file: Location, **required: type) -> dict[str, Any]:
+    """Read a document that has at least the given keys, with values of the given types."""
     try:
-        document: dict[str, Any] = json.loads(file.read())
-        is_newer = document["format"] > FORMAT
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{file} is damaged ({error}). Restore it, or move its folder out of the way.") from None
-    if is_newer:
-        raise InputError(f"{file} has format {document['format']}, and this raytrain reads {FORMAT}. Upgrade it.")
+        document = json.loads(file.read())
+    except FileNotFoundError:
+        raise DamagedError(file, "is missing") from None
+    except (ValueError, RecursionError):
+        raise DamagedError(file, "is not whole JSON") from None
+    for key, kind in ({"format": int} | required).items():
+        if not isinstance(document, dict) or not isinstance(document.get(key), kind):
+            raise DamagedError(file, f"has no valid `{key}`")
+        if document["format"] > FORMAT:
+            raise InputError(f"{file} has format {document['format']}, and this raytrain reads {FORMAT}. Upgrade it.")
     return document
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")

@@ -3,15 +3,32 @@
 import threading
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from raytrain.core.storage import Location
 from raytrain.runs.checkpoints import Checkpoints
+from raytrain.runs.claim import Claim
 from raytrain.runs.documents import encode, read_document
 from raytrain.runs.record import Line, read_record
 
 Status = Literal["running", "finished", "failed", "stopped"]
-_UPDATING = threading.Lock()
+KILLED = "Its process ended without a word: it was killed, or its machine was lost."
+_UPDATING = threading.RLock()
+
+
+class Attempt(TypedDict):
+    """One start of the workers."""
+
+    started: str
+    from_step: int | None
+    """None until they are ready."""
+    choices: dict[str, Any]
+    circumstances: dict[str, Any]
+    ended: str | None
+    """Why, in words."""
+    failed: bool
+    rank: int | None
+    """Where the failure began."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +52,8 @@ class Result:
 class RunFolder:
     storage: Location
     name: str
-    number: int
+    number: int | str
+    """A folder that has been moved may be called anything."""
 
     def __str__(self) -> str:
         return f"{self.name}/{self.number}"
@@ -57,6 +75,15 @@ class RunFolder:
         return self.location / "metrics.jsonl"
 
     @property
+    def stop_file(self) -> Location:
+        """While it exists, the run's writer is asked to stop."""
+        return self.location / "stop"
+
+    @property
+    def claim(self) -> Claim:
+        return Claim(self.location / "claim.json")
+
+    @property
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.location / "checkpoints")
 
@@ -64,24 +91,38 @@ class RunFolder:
         return self.location / "logs" / f"rank-{rank}.log"
 
     def info(self) -> dict[str, Any]:
-        return read_document(self.info_file)
+        return read_document(self.info_file, id=str, status=str, created=str, identity=dict, code=dict, attempts=list)
 
     def update(self, **changes: Any) -> None:
         with _UPDATING:
             self.info_file.write(encode(self.info() | changes))
 
-    def result(self) -> Result:
-        info = self.info()
-        lines = read_record(self.record_file)
+    def update_attempt(self, **changes: Any) -> None:
+        with _UPDATING:
+            if attempts := self.info()["attempts"]:
+                self.update(attempts=[*attempts[:-1], attempts[-1] | changes])
+
+    def last_attempt(self) -> Attempt | None:
+        return next(reversed(self.info()["attempts"]), None)
+
+    def status(self) -> Status:
+        """A run that says it is running, and has no writer, has failed."""
+        had_writer = self.claim.holder() is not None  # on both sides, since a writer may come or go in between
+        status: Status = self.info()["status"]
+        return "failed" if status == "running" and not had_writer and not self.claim.holder() else status
+
+    def expected_checkpoints(self) -> list[int]:
+        """The committed ones, and the latest that was: its loss must not pass for a run that never had one."""
+        return sorted({*self.checkpoints.steps(), self.info().get("checkpoint") or 0} - {0})
+
+    def result(self, lines: list[Line] | None = None) -> Result:
+        lines = read_record(self.record_file) if lines is None else lines
         latest = {name: value for line in lines for name, value in line.items()}
-        step = latest.pop("step", 0)
-        mlflow_run_id = info.get("mlflow_run_id")
-        return Result(
-            str(self), str(self.location), info["status"], step, latest, mlflow_run_id, _mean_step_time(lines)
-        )
+        step, mlflow_run_id = latest.pop("step", 0), self.info().get("mlflow_run_id")
+        return Result(str(self), str(self.location), self.status(), step, latest, mlflow_run_id, _mean_step_time(lines))
 
 
 def _mean_step_time(lines: list[Line]) -> float | None:
-    timed = [line for line in lines if "perf/step_time_s" in line]
+    timed = [line for line in lines if line.get("perf/step_time_s")]
     total = sum(line["perf/step_time_s"] * (line["step"] - before["step"]) for before, line in pairwise(timed))
-    return total / (timed[-1]["step"] - timed[0]["step"]) if timed[1:] else None
+    return total / max(timed[-1]["step"] - timed[0]["step"], 1) if timed[1:] else None

@@ -6,13 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.config.keys import key_at
+from raytrain.config.plan import Start
 from raytrain.config.schema.experiment import LEARNING_KEYS, Experiment
 from raytrain.config.tree import KeyPath, dotted, flatten, undotted
 from raytrain.core.usercode import local_sources
 
 Identity = dict[str, Any]
 _CONTENT = "data content"
-_NOT_LEARNING = {"data.path", "data.workers"}
+_START = "starting checkpoint"
+_IN_WORDS = {_CONTENT: "the data's content has changed", _START: "it does not start from the same weights"}
+_NOT_LEARNING = {"data.path", "data.workers", "train.on_non_finite"}
+_LENGTHS = ("train.max_steps", "train.epochs", "train.max_tokens")
 _UNSET = "unset"
 
 
@@ -29,6 +33,10 @@ def identity_of(experiment: Experiment, data_fingerprint: str) -> Identity:
     return json.loads(json.dumps(identity | {_CONTENT: data_fingerprint}))
 
 
+def starting_at(identity: Identity, start: Start | None) -> Identity:
+    return identity | ({_START: f"{start.digest}{', weights only' * start.weights_only}"} if start else {})
+
+
 def differences(stored: Identity, current: Identity, experiment: Experiment) -> list[str]:
     """What has changed, in words. A key that the stored run did not know yet counts as having had its default."""
     values = experiment.model_dump()
@@ -39,8 +47,27 @@ def differences(stored: Identity, current: Identity, experiment: Experiment) -> 
             continue
         before, after = (side[key] if key in side else _default(key, values) for side in (stored, current))
         if _comparable(before, after) != _comparable(after, before):
-            found.append("the data's content has changed" if key == _CONTENT else _change(key, before, after))
+            found.append(_IN_WORDS.get(key) or _change(key, before, after))
     return found
+
+
+def only_grew(stored: Identity, current: Identity) -> bool:
+    """Whether a difference between the two is that the second is longer."""
+    return any(
+        isinstance(stored.get(key), int | float)
+        and isinstance(current.get(key), int | float)
+        and stored[key] < current[key]
+        for key in _LENGTHS
+    )
+
+
+def has_same_data(stored: Identity, current: Identity) -> bool:
+    return bool(stored.get(_CONTENT) == current.get(_CONTENT))
+
+
+def optimizer_kind(identity: Identity) -> str:
+    """Optimizers of one kind keep the same state."""
+    return {"adamw": "adam"}.get(kind := str(identity["optimizer.type"]), kind)
 
 
 def code_digests(experiment: Experiment) -> dict[str, str]:

@@ -1,37 +1,68 @@
-"""metrics.jsonl: one line for each step that reported."""
+"""metrics.jsonl: one line for each step that reported.
+
+Steps only rise, so whatever concerns the end of a run is read from the end, at the same cost however long it has been.
+"""
 
 import json
 import math
+from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
-from raytrain.core.storage import GrowingFile, Location
+from raytrain.core.growing_file import GrowingFile
+from raytrain.core.storage import Location
 
 Line = dict[str, Any]
 
 
-def read_record(file: Location) -> list[Line]:
-    lines = []
-    for text in file.read().splitlines() if file.exists() else []:
+def read_record(file: Location, after: int = -1) -> list[Line]:
+    lines = (line for _, line in _backwards(_content(file)))
+    return list(takewhile(lambda line: line["step"] > after, lines))[::-1]
+
+
+def latest_values(file: Location, *names: str) -> Line:
+    content, found = _content(file), {}
+    for name in names:
+        if (mention := content.rfind(json.dumps(name).encode())) >= 0:
+            lines = _backwards(content, end=content.find(b"\n", mention) + 1 or None)
+            found[name] = next((line[name] for _, line in lines if name in line), None)
+    return found
+
+
+def _content(file: Location) -> bytes:
+    return file.read() if file.exists() else b""
+
+
+def _backwards(content: bytes, end: int | None = None) -> Iterator[tuple[int, Line]]:
+    """Each line with the place where it ends, but for one that was cut short when its writer was killed."""
+    end = content.rfind(b"\n", 0, end) + 1
+    while end:
+        start = content.rfind(b"\n", 0, end - 1) + 1
         try:
-            line = json.loads(text)
-        except ValueError:  # the writer was killed in mid-line
-            continue
+            line = json.loads(content[start:end])
+        except (ValueError, RecursionError):
+            line = None
         if isinstance(line, dict) and isinstance(line.get("step"), int):
-            lines.append(line)
-    return lines
+            yield end, line
+        end = start
 
 
 class RecordWriter:
     def __init__(self, file: Location, last_step: int) -> None:
         """Open the record, cut back to `last_step`: the steps after it are about to be taken again."""
-        self.kept = [line for line in read_record(file) if line["step"] <= last_step]
-        file.write("".join(json.dumps(line) + "\n" for line in self.kept).encode())
-        self._file = GrowingFile(file)
+        kept = next((end for end, line in _backwards(_content(file)) if line["step"] <= last_step), 0)
+        self._file = GrowingFile(file, keep_bytes=kept)
+        self._last = {name: value for line in read_record(file, after=last_step - 1) for name, value in line.items()}
 
-    def add(self, step: int, values: dict[str, float]) -> Line:
+    def add(self, step: int, values: dict[str, float]) -> Line | None:
+        """Callbacks may log again at a step that has its line, as training ends or resumes. The first value stands."""
+        held = self._last if self._last.get("step") == step else {"step": step}
         # JSON has no NaN and no infinity.
-        line = {"step": step} | {name: v if math.isfinite(v) else None for name, v in values.items() if name != "step"}
-        self._file.add(json.dumps(line))
+        new = {name: value if math.isfinite(value) else None for name, value in values.items() if name not in held}
+        if not new:
+            return None
+        self._last, line = held | new, {"step": step} | new
+        self._file.add_line(json.dumps(line))
         return line
 
     def sync(self) -> None:

@@ -1,79 +1,158 @@
 """The driver's side of a run: it alone writes the record, commits checkpoints and talks to trackers."""
 
+import errno
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 
 from raytrain.config import yaml12
 from raytrain.config.plan import Plan
+from raytrain.core.errors import RaytrainError
 from raytrain.core.events import CheckpointWritten, Event, Metrics, Started
-from raytrain.runs.catalog import now, provenance
-from raytrain.runs.claim import claim
-from raytrain.runs.folder import RunFolder, Status
-from raytrain.runs.record import Line, RecordWriter
+from raytrain.runs.catalog import provenance
+from raytrain.runs.claim import ClaimError, Tenure
+from raytrain.runs.documents import now
+from raytrain.runs.folder import KILLED, Attempt, RunFolder, Status
+from raytrain.runs.record import RecordWriter
+from raytrain.runs.start import pinned
 from raytrain.runs.trackers import trackers_for
-from raytrain.runs.trackers.mirror import Mirror
+from raytrain.runs.trackers.mirror import Mirrors
+
+Warn = Callable[[str], None]
 
 
 class Recorder:
-    def __init__(self, plan: Plan, run: RunFolder, mirrors: list[Mirror]) -> None:
-        self._plan, self._run, self._mirrors = plan, run, mirrors
+    def __init__(self, plan: Plan, run: RunFolder, tenure: Tenure, warn: Warn) -> None:
+        self._experiment, self._run, self._tenure = plan.experiment, run, tenure
+        self._warn: Warn = lambda text: warn(plan.experiment.redact(text))
+        self._mirrors = Mirrors(run, trackers_for(plan.experiment.tracking, run), self._warn)
+        self._plan, self._is_attempting = plan, False
         self._record: RecordWriter | None = None
-        self._last: Line = {}
+        self._val_losses: dict[int, float | None] = {}
+        self.saved_step = 0
+        """The step that the run would go on from."""
+
+    def begin_attempt(self, plan: Plan) -> None:
+        self._tenure.confirm()
+        for step in self._discard_unfinished():
+            self._warn(f"The checkpoint of step {step:,} was cut short, and is not used.")
+        self._add_attempt(plan)
+        self._mirrors.start()
+
+    def end_attempt(self, cause: str | Exception) -> None:
+        failed, rank = isinstance(cause, Exception), getattr(cause, "rank", None)
+        if not self._is_attempting:  # as while waiting for room
+            self._add_attempt(self._plan)
+        self._is_attempting = False
+        self._run.update_attempt(ended=self._experiment.redact(str(cause)), failed=failed, rank=rank)
 
     def handle(self, event: Event) -> None:
         match event:
             case Started(step):
-                self.close()
+                self._tenure.confirm()
+                self._close_record()
                 self._record = RecordWriter(self._run.record_file, last_step=step)
-                attempt = {"started": now(), "from_step": step, "choices": self._plan.choices()}
-                self._run.update(attempts=[*self._run.info()["attempts"], attempt])
-                self._last = {
-                    name: value for line in self._record.kept if line["step"] == step for name, value in line.items()
-                }
-                self._mirror(self._record.kept)
+                self._run.update_attempt(from_step=step)
+                self._settle_at(step)
             case Metrics(step, values):
                 assert self._record
-                # Callbacks may log again at a step that has its line: as training ends, or as it resumes.
-                held = self._last if self._last.get("step") == step else {}
-                if new := {name: value for name, value in values.items() if name not in held}:
-                    line = self._record.add(step, new)
-                    self._last = held | line
-                    self._mirror([line])
-            case CheckpointWritten(step, state):
-                assert self._record and self._last["step"] == step
+                if line := self._record.add(step, values):
+                    self._mirrors.add(line)
+                    self._val_losses |= {step: line["val/loss"]} if "val/loss" in line else {}
+            case CheckpointWritten(step, files, state):
+                assert self._record
+                self._tenure.confirm()
                 self._record.sync()
-                self._run.checkpoints.commit(step, state, self._last.get("val/loss"))
-                self._run.checkpoints.prune(self._plan.experiment.checkpoint.keep)
+                self._run.checkpoints.at(step).commit(files, state, self._val_losses.get(step))
+                self._settle_at(step)
+                self._run.checkpoints.prune(self._experiment.checkpoint.keep)
 
-    def close(self) -> None:
-        if self._record:
-            self._record.close()
-            self._record = None
+    def finish(self, status: Status, cause: str | Exception) -> None:
+        try:
+            self._tenure.confirm()
+            # After a failure the disk may be full. This makes room for saying so.
+            with suppress(OSError):
+                self._discard_unfinished()
+            with suppress(OSError) if status == "failed" else nullcontext():
+                self._close_record()
+                self.end_attempt(cause)
+                self._run.update(status=status)
+        except ClaimError:
+            self._mirrors.abandon()
+            raise
+        finally:
+            self._mirrors.finish(status)
 
-    def _mirror(self, lines: list[Line]) -> None:
-        for mirror in self._mirrors:
-            mirror.add(lines)
+    def _add_attempt(self, plan: Plan) -> None:
+        self._plan, self._is_attempting = plan, True
+        attempt = Attempt(
+            started=now(),
+            from_step=None,
+            choices=plan.choices(),
+            circumstances=plan.circumstances,
+            ended=None,
+            failed=False,
+            rank=None,
+        )
+        self._run.update(attempts=[*self._run.info()["attempts"], attempt])
+
+    def _settle_at(self, step: int) -> None:
+        """The record up to this step will not change again."""
+        self.saved_step = step
+        if self._run.checkpoints.at(step).is_committed:
+            self._run.update(checkpoint=step)
+        self._mirrors.settle_at(step)
+
+    def _discard_unfinished(self) -> list[int]:
+        """Gives those that were being written. The others were being removed."""
+        latest = self._run.info().get("checkpoint") or 0
+        steps = [step for step in self._run.checkpoints.unfinished() if step != latest]  # that one is damaged
+        for step in steps:
+            self._run.checkpoints.at(step).remove()
+        return [step for step in steps if step > latest]
+
+    def _close_record(self) -> None:
+        record, self._record = self._record, None
+        if record:
+            record.close()
 
 
 @contextmanager
-def recording(plan: Plan, run: RunFolder, warn: Callable[[str], None]) -> Iterator[Recorder]:
+def recording(plan: Plan, run: RunFolder, warn: Warn) -> Iterator[Recorder]:
     """Claim the run for the length of the block, and give it the status that the block's end calls for."""
     experiment = plan.experiment
-    with claim(run):
-        run.checkpoints.discard_unfinished()
-        run.experiment_file.write(yaml12.dump(experiment.public()).encode())
-        run.update(status="running", error=None, **provenance(experiment))
-        mirrors = [Mirror(tracker, lambda text: warn(experiment.redact(text))) for tracker in trackers_for(plan, run)]
-        status: Status = "stopped"
+    with run.claim.held(str(run)) as tenure:
+        note_hard_kill(run)
+        run.stop_file.remove()
+        run.experiment_file.write(yaml12.dump(pinned(experiment, plan.start).public()).encode())
+        run.update(status="running", max_steps=plan.steps, **provenance(experiment))
+        recorder = Recorder(plan, run, tenure, warn)
         try:
-            with closing(Recorder(plan, run, mirrors)) as recorder:
-                yield recorder
-            status = "finished"
+            yield recorder
         except Exception as error:
-            status = "failed"
-            run.update(error=experiment.redact(str(error)))
+            explained = _explained(error, run)
+            recorder.finish("failed", explained)
+            if explained is error:
+                raise
+            raise explained from None
+        except BaseException:
+            recorder.finish("stopped", "It was told to stop.")
             raise
+        else:
+            recorder.finish("finished", "It took the last step.")
         finally:
-            run.update(status=status)
-            for mirror in mirrors:
-                mirror.finish(status)
+            with suppress(OSError):
+                run.stop_file.remove()
+
+
+def note_hard_kill(run: RunFolder) -> None:
+    """Write down what an earlier writer could not. The caller holds the claim."""
+    if run.info()["status"] == "running" and run.last_attempt():
+        run.update_attempt(ended=KILLED, failed=True)
+        run.update(status="failed")
+
+
+def _explained(error: Exception, run: RunFolder) -> Exception:
+    if not isinstance(error, OSError):
+        return error
+    mend = "Make room, or lower checkpoint.keep," if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Mend that,"
+    return RaytrainError(f"The files of {run} cannot be written: {error}. {mend} and submit the same file to resume.")

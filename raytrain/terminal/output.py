@@ -1,7 +1,9 @@
 """Printing text that may hold anything a user wrote."""
 
+import os
 import re
-from typing import IO
+from contextlib import suppress
+from typing import IO, Any
 
 from rich.console import Console
 from rich.text import Text
@@ -10,24 +12,48 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _LABEL_WIDTH = 9
 
 
+class _Console(Console):
+    """Falls silent when its reader goes: Ctrl-C ends `| tee` as well, and the run must still save its step."""
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().print(*args, **kwargs)
+        except OSError:
+            self.on_broken_pipe()
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        with suppress(OSError):  # or Python would fail on what is left in the buffer, as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 class Output:
     """Never reads its text as markup or as escape codes, and never wraps it, so that paths can be copied."""
 
     def __init__(self, stream: IO[str]) -> None:
-        self.console = Console(file=stream, soft_wrap=True, highlight=False)
+        self.console = _Console(file=stream, soft_wrap=True, highlight=False)
 
     def line(self, text: str = "", style: str = "") -> None:
-        self.console.print(Text(_printable(text), style))
+        self.console.print(Text(printable(text), style))
 
     def labelled(self, label: str, text: str) -> None:
-        self.console.print(Text.assemble((label.ljust(_LABEL_WIDTH), "bold"), _printable(text)))
+        self.console.print(Text.assemble((label.ljust(_LABEL_WIDTH), "bold"), printable(text)))
 
     def warning(self, text: str) -> None:
-        self.console.print(Text.assemble(("warning: ", "bold yellow"), _printable(text)))
+        self.console.print(Text.assemble(("warning: ", "bold yellow"), printable(text)))
 
     def error(self, text: str) -> None:
-        self.console.print(Text.assemble(("error: ", "bold red"), _printable(text)))
+        self.console.print(Text.assemble(("error: ", "bold red"), printable(text)))
+
+    def passes_on(self, text: str) -> bool:
+        """Write much text quickly, as it is. Gives whether anyone still reads it."""
+        try:
+            self.console.file.write(printable(text))
+            self.console.file.flush()
+        except OSError:
+            self.console.on_broken_pipe()
+        return not self.console.quiet
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -1,5 +1,6 @@
 """A run as it goes: one live bar on a terminal, plain lines anywhere else."""
 
+from contextlib import suppress
 from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TextColumn
@@ -32,7 +33,8 @@ class TerminalView(View):
 
     def close(self) -> None:
         if not self._bar.disable:
-            self._bar.stop()
+            with suppress(OSError):  # the terminal has been closed
+                self._bar.stop()
 
     def note(self, text: str) -> None:
         self._output.line(text)

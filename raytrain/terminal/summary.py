@@ -38,6 +38,9 @@ def plan_rows(plan: Plan) -> Rows:
         f"{counted(plan.steps, 'step')} of {counted(batch, 'sample')} ({round(epochs, 2) or 'under 0.01'} epochs)",
     )
 
+    if start := plan.start:
+        yield "From", f"{start.run} at step {start.step:,}{', its weights only' * start.weights_only}"
+
     device = workers.device_name if workers.gpu else f"CPU, {counted(workers.threads, 'thread')} each"
     microbatches = f"{counted(plan.microbatches, 'microbatch', 'microbatches')} of {plan.micro_batch_size}"
     yield "Layout", f"{counted(degrees.workers, 'worker')} ({device}): {' x '.join(_axes(plan))}, {microbatches}"
@@ -81,6 +84,8 @@ def result_rows(result: Result, experiment: Experiment) -> Rows:
     yield "Folder", result.path
     if result.mlflow_run_id and experiment.tracking.mlflow:
         yield "MLflow", experiment.redact(_how_to_open(experiment.tracking.mlflow.tracking_uri, experiment.storage))
+    if experiment.tracking.tensorboard:
+        yield "Curves", shlex.join(["tensorboard", "--logdir", result.path])
 
 
 def _how_to_open(stated_uri: str | None, storage: str) -> str:

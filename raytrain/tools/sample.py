@@ -1,4 +1,4 @@
-"""Letting a trained model write, from its last checkpoint."""
+"""Letting a trained model write, from a checkpoint."""
 
 from pathlib import Path
 
@@ -9,9 +9,9 @@ from raytrain.config.plan import DataSummary
 from raytrain.config.schema.experiment import Experiment
 from raytrain.core.piece import Piece
 from raytrain.data.corpus import Corpus
-from raytrain.engine.checkpoint import read_weights
+from raytrain.engine.checkpoints.contents import read_weights
 from raytrain.models.build import build_model, max_length
-from raytrain.runs.folder import RunFolder
+from raytrain.runs.checkpoints import Checkpoint
 
 
 class Sampler:
@@ -25,11 +25,11 @@ class Sampler:
             self._prompt: list[int] = self._tokenizer.encode(self._config.prompt).tolist()
 
     @torch.no_grad()
-    def write(self, run: RunFolder) -> str:
+    def write(self, checkpoint: Checkpoint) -> str:
         vocab_size, temperature = self._tokenizer.vocab_size, self._config.temperature
         model = build_model(self._experiment, vocab_size).whole(torch.device("cpu")).eval()
         weights = {name: Piece.all_of(weight) for name, weight in model.named_parameters()}
-        read_weights(run.checkpoints.folder(run.checkpoints.steps()[-1]), weights)
+        read_weights(checkpoint.location, weights)
 
         generator = torch.Generator().manual_seed(self._experiment.seed)
         tokens = list(self._prompt)

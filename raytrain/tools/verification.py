@@ -17,8 +17,8 @@ from raytrain.config.schema.experiment import Experiment
 from raytrain.core.errors import RaytrainError, user_traceback
 from raytrain.core.storage import Location
 from raytrain.core.usercode import working_in
+from raytrain.engine.checkpoints.tensor_files import read_whole, stored_tensors
 from raytrain.engine.probe import first_gradients, last_weights
-from raytrain.engine.tensor_files import read_whole, stored_tensors
 from raytrain.runs.folder import RunFolder
 from raytrain.tools.plain_loop import Trajectory, train_plainly
 
@@ -60,8 +60,7 @@ class Verdict:
 
 def in_exact_arithmetic(experiment: Experiment) -> Experiment:
     performance = experiment.performance.model_copy(update={"precision": "fp32", "tf32": False})
-    scaling = experiment.scaling.model_copy(update={"max_failures": 0})
-    return experiment.model_copy(update={"performance": performance, "scaling": scaling})
+    return experiment.model_copy(update={"performance": performance})
 
 
 def judge(plan: Plan, run: RunFolder, metrics: list[dict[str, float]]) -> Verdict:

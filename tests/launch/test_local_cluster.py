@@ -12,21 +12,14 @@ import psutil
 import pytest
 
 import raytrain
-from raytrain.core.storage import Location
-from raytrain.runs.folder import RunFolder
 from tests.support.command import COMMAND, raytrain_command, still_running, submit
 from tests.support.experiments import LANGUAGE, ROOT, USER_CODE, experiment, own, own_model, regression, write
 from tests.support.parity import layout
-from tests.support.ranks import Outcome
+from tests.support.ranks import outcome_of
 from tests.support.reference import assert_matches, run_reference
 from tests.support.user_models import MLP_PLAN
 
 pytestmark = pytest.mark.ray
-
-
-def outcome_of(result):
-    *storage, name, number = Path(result["path"]).parts
-    return Outcome(RunFolder(Location(str(Path(*storage))), name, int(number)), None, [], [])
 
 
 def test_two_by_two_matches_from_another_folder_with_spaces_in_every_path():
@@ -82,6 +75,8 @@ def test_an_error_in_a_worker_shows_once_with_its_rank_and_no_secret(monkeypatch
     assert done.stderr.count("Traceback") == done.stderr.count("ValueError: [bold]no luck[/bold]") == 1
     assert done.stderr.count('File "') == done.stderr.count('user_code.py", line') == 1
     assert json.loads(done.stdout)["status"] == "failed"
+    told = json.loads(raytrain_command("status", "experiment", "--json").stdout)
+    assert (told["restarts"], [failure["rank"] for failure in told["failures"]]) == (0, [1])
     files = [path.read_bytes() for path in Path("runs").rglob("*") if path.is_file()]
     assert not any(b"dummy-secret" in content for content in [*files, done.stdout.encode(), done.stderr.encode()])
     assert Path("runs/experiment/1/logs/rank-1.log").read_text().count("the token is ${env:DUMMY_TOKEN}") == 1
@@ -129,11 +124,12 @@ def socket_addresses(process):
 def test_from_python_a_killed_worker_restarts_from_the_last_checkpoint():
     import ray  # a user's program may have imported it, and with it read its authentication settings
 
-    killing = {"type": own("FailOnce"), "args": {"step": 4, "marker": "killed", "kill": True}}
+    saved = "runs/experiment/1/checkpoints/step-2/manifest.json"
+    killing = {"type": own("KilledOnce"), "args": {"step": 4, "marker": "killed", "after": saved}}
     before = dict(os.environ)
     result = raytrain.submit(experiment("scaling.num_workers=2", "checkpoint.every=2", callbacks=[killing]))
 
-    outcome = outcome_of(vars(result))
+    outcome = outcome_of(result)
     assert [attempt["from_step"] for attempt in outcome.run.info()["attempts"]] == [0, 2]
     assert_matches(outcome, run_reference(experiment()))
     assert not ray.is_initialized()
@@ -144,7 +140,7 @@ def test_from_python_a_killed_worker_restarts_from_the_last_checkpoint():
 def test_ray_address_attaches_to_a_running_cluster_with_its_token_only():
     import ray
 
-    from raytrain.launch.cluster import local_cluster
+    from raytrain.launch.connection import local_cluster
 
     with local_cluster(cpus=2):
         attached = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}

@@ -1,26 +1,17 @@
+import json
 import math
 import socket
 
 import pytest
 from mlflow import MlflowClient
 
-from raytrain.core.events import Metrics, Started
+from raytrain.core.events import Metrics
 from raytrain.runs.catalog import create_run
-from raytrain.runs.recorder import recording
 from raytrain.runs.trackers.mlflow import default_tracking_uri
+from raytrain.runs.trackers.mlflow_ui import serving
+from tests.support.command import raytrain_command, wait_until
 from tests.support.experiments import experiment
-from tests.support.ranks import plan_of
-
-
-def record(task, run, lines, *, start=0, error=None):
-    warnings = []
-    with recording(plan_of(task), run, warnings.append) as recorder:
-        recorder.handle(Started(start))
-        for step, values in lines.items():
-            recorder.handle(Metrics(step, values))
-        if error:
-            raise error
-    return warnings
+from tests.support.recording import attempt, record
 
 
 def test_one_mlflow_run_mirrors_all_attempts(tmp_path):
@@ -68,3 +59,57 @@ def test_a_server_that_is_down_costs_a_warning_and_no_secret():
     assert "training goes on" in warnings[0]
     assert "dummy-secret" not in str(warnings)
     assert run.result().status == "finished"
+
+
+def history(uri, run, name="train/loss"):
+    run_id = run.info().get("mlflow_run_id")
+    return (
+        sorted((point.step, point.value) for point in MlflowClient(uri).get_metric_history(run_id, name))
+        if run_id
+        else []
+    )
+
+
+def test_a_step_that_only_a_later_attempt_reports_arrives_too():
+    task = experiment(tracking={})
+    run = create_run(task, {})
+    record(task, run, {1: {"train/loss": 1.0}, 10: {"train/loss": 10.0}})
+    record(task, run, {7: {"train/loss": 7.0}, 10: {"train/loss": 10.0}}, start=1)
+    assert history(default_tracking_uri(run.storage), run) == [(1, 1), (7, 7), (10, 10)]
+
+
+def test_a_real_server_that_goes_away_gets_each_point_once_later(tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    database, uri = f"sqlite:///{tmp_path}/server.db", f"http://127.0.0.1:{port}"
+    MlflowClient(database).search_experiments()
+    task = experiment(tracking={"mlflow": {"tracking_uri": uri}})
+    run = create_run(task, {})
+
+    def server():
+        return serving(database, port)
+
+    with attempt(task, run) as (recorder, warnings):
+        with server():
+            recorder.handle(Metrics(1, {"train/loss": 1.0}))
+            wait_until(lambda: history(database, run))
+        recorder.handle(Metrics(2, {"train/loss": 2.0}))
+    assert run.status() == "finished"
+    assert "raytrain sync" in warnings[-1]
+    assert "cannot be written to" in raytrain_command("sync", "experiment", status=1).stderr
+
+    with server():
+        sent = [json.loads(raytrain_command("sync", "experiment", "--json").stdout) for _ in range(2)]
+    assert [document["trackers"][0]["values_sent"] for document in sent] == [1, 0]
+    assert history(database, run) == [(1, 1), (2, 2)]
+    assert MlflowClient(database).get_run(run.info()["mlflow_run_id"]).info.status == "FINISHED"
+
+
+def test_a_server_that_never_answers_does_not_keep_the_process(monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "100000")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        experiment(tracking={"mlflow": {"tracking_uri": f"http://127.0.0.1:{silent.getsockname()[1]}"}})
+        done = raytrain_command("submit", "experiment.yaml", "--debug")
+    assert "MLflow lacks some of this run" in done.stdout
+    assert "Finished" in done.stdout

@@ -2,16 +2,21 @@
 
 import json
 import time
+from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import raytrain
 from raytrain.core.events import CheckpointWritten, Metrics, Started
-from raytrain.runs.catalog import create_run, find_match
-from raytrain.runs.claim import LAPSES_AFTER_S, claim
+from raytrain.core.storage import Location
+from raytrain.runs.catalog import create_run, find_match, is_retry
+from raytrain.runs.claim import LAPSES_AFTER_S, Holder
 from raytrain.runs.identity import identity_of
-from raytrain.runs.record import read_record
+from raytrain.runs.record import RecordWriter, latest_values, read_record
 from raytrain.runs.recorder import recording
 from tests.support.experiments import experiment, regression
 from tests.support.ranks import plan_of
@@ -76,15 +81,68 @@ def test_a_newer_format_is_refused_by_name():
 
 def test_a_live_writer_keeps_others_out_and_a_dead_ones_claim_lapses():
     run = create(experiment())
-    with claim(run), pytest.raises(raytrain.RaytrainError, match="is being trained by process"), claim(run):
+    with run.claim.held("it"), pytest.raises(raytrain.RaytrainError, match="trained by process"), run.claim.held("it"):
         pass
-    file = run.location / "claim.json"
-    file.write(json.dumps({"machine": "elsewhere", "pid": 1, "time": time.time()}).encode())
+    claim_elsewhere(run, age_s=0)
     with pytest.raises(raytrain.RaytrainError, match="on elsewhere"):
         match(experiment())
-    file.write(json.dumps({"machine": "elsewhere", "pid": 1, "time": time.time() - LAPSES_AFTER_S}).encode())
-    with claim(run):
-        assert b"elsewhere" not in file.read()
+    claim_elsewhere(run, age_s=LAPSES_AFTER_S)
+    with run.claim.held("it"):
+        assert b"elsewhere" not in run.claim.file.read()
+
+
+def claim_elsewhere(run, age_s):
+    run.claim.file.write(json.dumps(asdict(Holder("elsewhere", 1, 0, "token", time.time() - age_s))).encode())
+
+
+def test_a_writer_whose_claim_was_taken_over_commits_nothing_more():
+    run, plan = create(experiment()), plan_of(experiment())
+    with pytest.raises(raytrain.RaytrainError, match="taken over"), recording(plan, run, print) as recorder:
+        recorder.begin_attempt(plan)
+        recorder.handle(Started(0))
+        claim_elsewhere(run, age_s=0)
+        recorder.handle(CheckpointWritten(1, {}, {}))
+    assert (run.checkpoints.steps(), run.status()) == ([], "running")
+
+
+def test_only_a_longer_run_gets_the_command_to_go_on():
+    create(experiment()).checkpoints.at(5).commit({}, {}, None)
+    assert match(experiment("train.max_steps=9")).notes[-1].split() == [
+        *("raytrain", "submit", "experiment.yaml", "train.max_steps=9", "--from", "experiment/1")
+    ]
+    for other in (["train.max_steps=3"], ["train.max_steps=9", "seed=1"]):
+        assert "--from" not in str(match(experiment(*other)).notes)
+
+
+def test_fresh_is_used_up_only_for_a_retry_of_its_job(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    create(experiment())
+    assert not is_retry(experiment())
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert is_retry(experiment())
+    monkeypatch.setenv("RAYTRAIN_JOB_ID", "another")
+    assert not is_retry(experiment())
+    create(experiment())
+    assert is_retry(experiment())
+
+
+def test_auto_values_stand_while_the_resources_do():
+    first = plan_of(experiment("parallel.data=2"))
+    earlier = {"circumstances": first.circumstances, "choices": first.choices() | {"parallel.micro_batch_size": 1}}
+    earlier = json.loads(json.dumps(earlier))
+    assert plan_of(experiment("parallel.data=2"), earlier=earlier).micro_batch_size == 1 != first.micro_batch_size
+    assert plan_of(experiment("parallel.data=4"), earlier=earlier).micro_batch_size == 2
+
+
+@given(st.lists(st.integers(0, 30)).map(sorted), st.integers(0, 30), st.sampled_from([b"", b'{"step": 9', b"\0\0"]))
+def test_cutting_the_record_back_keeps_exactly_the_earlier_lines(steps, cut, torn_end):
+    file, lines = Location("memory://cutting") / "record", [{"step": step, "x": at} for at, step in enumerate(steps)]
+    file.write(b"".join(json.dumps(line).encode() + b"\r\n" for line in lines) + torn_end)
+    assert read_record(file, after=cut) == [line for line in lines if line["step"] > cut]
+    assert latest_values(file, "x", "y") == ({"x": len(lines) - 1} if lines else {})
+    with closing(RecordWriter(file, last_step=cut)) as record:
+        record.add(cut + 1, {"x": -1})
+    assert read_record(file) == [*(line for line in lines if line["step"] <= cut), {"step": cut + 1, "x": -1}]
 
 
 @pytest.mark.parametrize("storage", ["runs", "memory://runs"])
@@ -96,17 +154,18 @@ def test_a_restart_cuts_the_record_back_and_retention_keeps_the_best(storage):
         for step, loss in losses.items():
             recorder.handle(Metrics(step, {"val/loss": loss}))
             if step % 2 == 0:
-                recorder.handle(CheckpointWritten(step, {}))
+                recorder.handle(CheckpointWritten(step, {}, {}))
 
     with pytest.raises(KeyboardInterrupt), recording(plan_of(task), run, print) as recorder:
         recorder.handle(Started(0))
         take(recorder, {2: 1.0, 4: 3.0, 5: 9.0})
-        (run.checkpoints.folder(6) / "half").write(b"written")
+        (run.checkpoints.at(6).location / "half").write(b"written")
         raise KeyboardInterrupt
     assert (run.info()["status"], run.checkpoints.steps()) == ("stopped", [2, 4])
 
     with recording(plan_of(task), run, print) as recorder:
-        assert not run.checkpoints.folder(6).exists()
+        recorder.begin_attempt(plan_of(task))
+        assert not run.checkpoints.at(6).location.exists()
         recorder.handle(Started(4))
         recorder.handle(Metrics(4, {"val/loss": 7.0}))
         take(recorder, {5: float("nan"), 6: 2.0})

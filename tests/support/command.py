@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 
@@ -36,3 +38,44 @@ def _is_alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + TIMEOUT_S / 2
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.1)
+    return found
+
+
+class Driver:
+    """A `raytrain submit` that is under way."""
+
+    def __init__(self, process, output):
+        self.process, self._output = process, output
+
+    def said(self):
+        return self._output.read_text()
+
+    def wait_for(self, text, times=1):
+        wait_until(lambda: self.said().count(text) >= times or self.process.poll() is not None)
+        assert self.said().count(text) >= times, self.said()
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def status(self):
+        return self.process.wait(TIMEOUT_S)
+
+
+@contextmanager
+def submitting(*arguments):
+    output = Path(f"output-{time.monotonic_ns()}")
+    with output.open("w") as file:
+        process = subprocess.Popen([*COMMAND, "submit", *arguments], stdout=file, stderr=file, process_group=0)
+    try:
+        yield Driver(process, output)
+    finally:
+        process.kill()
+        process.wait()
+        print(output.read_text())

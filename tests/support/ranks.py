@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 import traceback
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from multiprocessing.connection import wait
@@ -14,7 +15,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from raytrain.core import devices
-from raytrain.core.events import Metrics
+from raytrain.core.events import Caution, Link, Metrics
 from raytrain.core.storage import Location
 from raytrain.core.usercode import working_in
 from raytrain.data.prepare import prepare_data
@@ -24,9 +25,11 @@ from raytrain.planner.planning import make_plan
 from raytrain.planner.resources import this_machine
 from raytrain.runs.catalog import create_run, find_match
 from raytrain.runs.folder import RunFolder
-from raytrain.runs.identity import identity_of
+from raytrain.runs.identity import identity_of, starting_at
+from raytrain.runs.lookup import locate_run
 from raytrain.runs.record import read_record
 from raytrain.runs.recorder import recording
+from raytrain.runs.start import find_start
 from raytrain.tools.verification import in_exact_arithmetic, judge
 
 TIMEOUT_S = 300
@@ -57,7 +60,7 @@ class Outcome:
         return [line[name] for line in read_record(self.run.record_file) if name in line]
 
     def tensors(self, prefix="", step=None):
-        folder = self.run.checkpoints.folder(step or self.run.checkpoints.steps()[-1]).local
+        folder = self.run.checkpoints.at(step or self.run.checkpoints.steps()[-1]).location.local
         stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
         tensors = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in stored.items()}
         dcp.load(tensors, checkpoint_id=folder, no_dist=True)
@@ -66,25 +69,41 @@ class Outcome:
     def weights(self):
         return self.tensors("model.")
 
+    def cautions(self):
+        return [event.text for event in self.events if isinstance(event, Caution)]
 
-def plan_of(experiment):
+
+def outcome_of(result):
+    """Of a result of the command, or of `raytrain.submit`."""
+    path = result["path"] if isinstance(result, dict) else result.path
+    return Outcome(locate_run(path, Location("runs")), None, [], [])
+
+
+def plan_of(experiment, **options):
     with working_in(experiment.working_dir):
-        return make_plan(experiment, prepare_data(experiment), this_machine())
+        return make_plan(experiment, prepare_data(experiment), this_machine(), **options)
 
 
-def train_on_ranks(experiment, *, inspect=None, fresh=True, compile_backend="aot_eager"):
-    plan = plan_of(experiment)
-    identity = identity_of(experiment, plan.data.fingerprint)
-    run = create_run(experiment, identity) if fresh else find_match(experiment, identity).run
+def train_on_ranks(experiment, *, inspect=None, fresh=True, stop_at=None, compile_backend="aot_eager"):
+    """With `stop_at`, the last rank alone hears of a stop during that step."""
+    identity = identity_of(experiment, plan_of(experiment).data.fingerprint) if experiment.start_from else None
+    start = find_start(experiment, identity, fresh=fresh)
+    plan = plan_of(experiment, start=start)
+    identity = starting_at(identity_of(experiment, plan.data.fingerprint), start)
+    run = create_run(experiment, identity, start) if fresh else find_match(experiment, identity).run
     events = []
-    with recording(plan, run, warn=print) as recorder:
+    stopping = suppress(KeyboardInterrupt) if stop_at else nullcontext()
+    with stopping, recording(plan, run, lambda text: events.append(Caution(text))) as recorder:
 
         def handle(event):
             events.append(event)
             recorder.handle(event)
 
-        arguments = (plan, run, inspect, compile_backend)
+        recorder.begin_attempt(plan)
+        arguments = (plan, run, inspect, stop_at, compile_backend)
         returned = on_ranks(plan.degrees.workers, _train, *arguments, handle=handle, gpu=plan.workers.gpu)
+        if stop_at:
+            raise KeyboardInterrupt
     return Outcome(run, plan, events, returned)
 
 
@@ -96,12 +115,14 @@ def verify_on_ranks(experiment, steps=3):
 
 
 def _probe(send, plan, run, steps):
-    probe(plan, run, send, steps=steps)
+    probe(plan, run, Link(send), steps=steps)
 
 
-def _train(send, plan, run, inspect, compile_backend):
+def _train(send, plan, run, inspect, stop_at, compile_backend):
+    done, is_last_rank = [], dist.get_rank() == plan.degrees.workers - 1
+    link = Link(send, lambda: bool(stop_at) and is_last_rank and stop_at - 1 in done, done.append)
     with working_in(plan.experiment.working_dir), torch.compiler.set_stance(force_backend=compile_backend):
-        training = train(plan, run, send)
+        training = train(plan, run, link)
     return inspect(training) if inspect else None
 
 

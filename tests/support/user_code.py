@@ -135,17 +135,82 @@ class Counter:
 
 
 class FailOnce:
-    """Raises at a step, or kills its process, unless the marker shows that it has done so before."""
+    """Raises at a step, unless the marker shows that it has done so before."""
 
-    def __init__(self, step, marker, kill=False):
-        self.step, self.marker, self.kill = step, Path(marker), kill
+    def __init__(self, step, marker):
+        self.step, self.marker = step, Path(marker)
 
     def on_step_start(self, training):
         if training.step == self.step and training.rank == 0 and not self.marker.exists():
             self.marker.touch()
-            if self.kill:
-                os.kill(os.getpid(), signal.SIGKILL)
-            raise RuntimeError("failing once")
+            self.fail()
+
+    def fail(self):
+        raise RuntimeError("failing once")
+
+
+class KilledOnce(FailOnce):
+    def __init__(self, step, marker, after):
+        super().__init__(step, marker)
+        self.after = Path(after)
+
+    def fail(self):
+        while not self.after.exists():
+            time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Gate:
+    """Goes slowly while a file exists, and stands still while a second one does."""
+
+    def on_step_start(self, training):
+        time.sleep(0.1 if Path("slow").exists() else 0)
+        while Path("halt").exists():
+            Path("halted").touch()
+            time.sleep(0.1)
+
+
+class FullDisk:
+    """Sends a rank's part of a checkpoint to the device that is always full."""
+
+    def __init__(self, file):
+        self.file = Path(file)
+
+    def on_train_start(self, training):
+        if training.rank == 0:
+            self.file.parent.mkdir(parents=True)
+            self.file.symlink_to("/dev/full")
+
+
+class Hungry:
+    def on_step_start(self, training):
+        if training.rank == 1:
+            torch.empty(1 << 50)
+
+
+class NotingRows(Regressor):
+    """Writes down which rows it has trained on."""
+
+    def forward(self, x):
+        if self.training:
+            with Path(f"rows-{torch.distributed.get_rank()}").open("a") as file:
+                file.writelines(f"{value}\n" for value in x[:, 0].tolist())
+        return super().forward(x)
+
+
+def points_with_nan(rows):
+    data = points()
+    for row in rows:
+        data["train"][row][0][0] = float("nan")
+    return data
+
+
+class CountingSchedule(torch.optim.lr_scheduler.MultiStepLR):
+    calls = 0
+
+    def step(self):
+        CountingSchedule.calls += 1
+        super().step()
 
 
 class Misspelt:
@@ -176,12 +241,19 @@ class Overflow:
         self.step, self.rank = step, rank
 
     def on_train_start(self, training):
+        def spoil(_layer, _inputs, output):
+            if training.step == self.step and output.requires_grad:
+                output.register_hook(lambda gradient: gradient + float("inf"))
+
         if training.rank == self.rank:
-            weight = [weight for weight in training.model.parameters() if not weight.is_meta][-1]
-            weight.register_hook(lambda gradient: gradient + float("inf") if training.step == self.step else gradient)
+            norms = [layer for layer in training.model.modules() if isinstance(layer, nn.LayerNorm)]
+            [norm for norm in norms if not norm.weight.is_meta][-1].register_forward_hook(spoil)
 
 
 class Stall:
+    def __init__(self, step=1):
+        self.step = step
+
     def on_step_start(self, training):
-        if training.rank == 1:
-            time.sleep(200)
+        if training.rank == 1 and training.step == self.step:
+            time.sleep(200)  # stuck

@@ -4,17 +4,42 @@ A rule takes the sections that its parameters name, so it can run while other se
 """
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from raytrain.config.rules import layout, learning
-from raytrain.config.rules.base import Conflict, Conflicts
+from raytrain.config.rules.base import Conflict, Conflicts, Rules
 
-__all__ = ["Conflict", "conflicts"]
+__all__ = ["Conflict", "conflicts", "workable_counts"]
 
 
 def conflicts(sections: Mapping[str, Any]) -> Conflicts:
-    for check in (*learning.rules, *layout.rules):
+    yield from _broken(learning.rules, sections)
+    stated = sections["scaling"].num_workers if "scaling" in sections else None
+    if not isinstance(stated, list):
+        yield from _broken(layout.rules, sections)
+    elif stated[0] > stated[1]:
+        yield Conflict(("scaling.num_workers",), f"the least comes first. Use [{stated[1]}, {stated[0]}].")
+    elif not any(workable_counts(sections)):
+        for conflict in _broken(layout.rules, _with_workers(sections, stated[1])):
+            yield replace(conflict, message=f"no number of workers in {stated} can work. With most: {conflict.message}")
+
+
+def workable_counts(sections: Mapping[str, Any]) -> Iterator[int]:
+    """The numbers of workers within `num_workers: [min, max]` that the layout and the batch allow, largest first."""
+    least, most = sections["scaling"].num_workers
+    for count in range(most, least - 1, -1):
+        if not any(_broken(layout.rules, _with_workers(sections, count))):
+            yield count
+
+
+def _with_workers(sections: Mapping[str, Any], count: int) -> dict[str, Any]:
+    return {**sections, "scaling": sections["scaling"].with_workers(count)}
+
+
+def _broken(rules: Rules, sections: Mapping[str, Any]) -> Conflicts:
+    for check in rules:
         names = inspect.signature(check).parameters
         if all(name in sections for name in names):
             yield from check(*(sections[name] for name in names))

@@ -15,11 +15,11 @@ _LAYOUT = ("scaling.num_workers", "parallel.data", "parallel.pipeline", "paralle
 
 @rules.add
 def workers_fill_the_layout(parallel: Parallel, scaling: Scaling) -> Conflicts:
-    layout = degrees(parallel, scaling.num_workers)
-    if scaling.num_workers not in ("auto", layout.workers):
+    layout = degrees(parallel, scaling.stated_count)
+    if scaling.stated_count not in (None, layout.workers):
         yield Conflict(
             _LAYOUT,
-            f"{counted(int(scaling.num_workers), 'worker')} cannot form data {parallel.data} x pipeline "
+            f"{counted(scaling.stated_count or 0, 'worker')} cannot form data {parallel.data} x pipeline "
             f"{parallel.pipeline} x tensor {parallel.tensor}. Set scaling.num_workers to {layout.workers}, or change "
             "those degrees.",
         )
@@ -43,7 +43,7 @@ def gpus_are_asked_for_once(scaling: Scaling) -> Conflicts:
 
 @rules.add
 def batch_divides_among_workers(train: Train, parallel: Parallel, scaling: Scaling) -> Conflicts:
-    layout, batch = degrees(parallel, scaling.num_workers), train.global_batch_size
+    layout, batch = degrees(parallel, scaling.stated_count), train.global_batch_size
     share, remainder = divmod(batch, layout.data)
     if remainder:
         multiples = [count * layout.data for count in (share, share + 1) if count]
@@ -72,7 +72,7 @@ def batch_divides_among_workers(train: Train, parallel: Parallel, scaling: Scali
 
 @rules.add
 def stages_suit_the_schedule(parallel: Parallel, scaling: Scaling) -> Conflicts:
-    pipeline, schedule = degrees(parallel, scaling.num_workers).pipeline, schedule_of(parallel)
+    pipeline, schedule = degrees(parallel, scaling.stated_count).pipeline, schedule_of(parallel)
     if pipeline == 1:
         return
     stages = stage_count(parallel, pipeline)
@@ -92,7 +92,7 @@ def stages_suit_the_schedule(parallel: Parallel, scaling: Scaling) -> Conflicts:
 
 @rules.add
 def stages_have_layers(model: Section, parallel: Parallel, scaling: Scaling) -> Conflicts:
-    stages = stage_count(parallel, degrees(parallel, scaling.num_workers).pipeline)
+    stages = stage_count(parallel, degrees(parallel, scaling.stated_count).pipeline)
     if isinstance(model, Transformer) and model.layers < stages and parallel.split == "auto":
         yield Conflict(
             ("parallel.pipeline", "model.layers", "parallel.schedule", "parallel.chunks"),
@@ -102,7 +102,7 @@ def stages_have_layers(model: Section, parallel: Parallel, scaling: Scaling) -> 
 
 @rules.add
 def tensor_workers_divide_the_model(model: Section, parallel: Parallel, scaling: Scaling) -> Conflicts:
-    tensor = degrees(parallel, scaling.num_workers).tensor
+    tensor = degrees(parallel, scaling.stated_count).tensor
     if isinstance(model, UserCode) and tensor > 1 and not parallel.tensor_plan:
         yield Conflict(
             ("parallel.tensor", "parallel.tensor_plan"),

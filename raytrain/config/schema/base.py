@@ -24,7 +24,9 @@ class RelativeToFile:
     """Marks a key whose value names files, which are looked for beside the file that sets it."""
 
 
-def seconds(duration: str) -> float:
+def seconds(duration: str | float) -> float:
+    if not isinstance(duration, str):
+        return duration
     return float(duration[:-1]) * {"s": 1, "m": 60, "h": 3600}[duration[-1]]
 
 

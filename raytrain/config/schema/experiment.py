@@ -16,6 +16,7 @@ from raytrain.config.schema.learning import (
     LrScheduler,
     Model,
     Optimizer,
+    StartFrom,
     Train,
 )
 from raytrain.config.schema.running import Checkpoint, Eval, Logging, Parallel, Performance, Sample, Scaling, Tracking
@@ -39,6 +40,8 @@ class Source:
     tree: Node | None = None
     environment: dict[str, str] = field(default_factory=dict, repr=False)
     """The variables that it interpolated. Their values may be secrets."""
+    arguments: tuple[str, ...] = ()
+    """The files and overrides, as they were given."""
 
 
 class Experiment(Section):
@@ -61,6 +64,8 @@ class Experiment(Section):
     """How the learning rate changes over the run."""
     train: Train
     """The length of the run and the size of a step."""
+    start_from: StartFrom | None = None
+    """Another run's checkpoint to begin with. `--from` sets it."""
 
     parallel: Parallel = Field(default_factory=Parallel)
     """How the model and the batch are spread over the workers. `parallel: auto` leaves every key to raytrain."""

@@ -279,3 +279,15 @@ class Train(Section):
     """Scale the gradient down to this global norm. Default: no clipping."""
     overfit_samples: Count | None = None
     """Train on only the first so many samples, again and again."""
+    on_non_finite: Literal["stop", "skip"] = "stop"
+    """What a NaN or infinite loss or gradient does: end the run, or leave the weights as they are for that step.
+    It may change when a run resumes."""
+
+
+class StartFrom(Section):
+    run: Annotated[Text, RelativeToFile]
+    """A run's name, `name/number`, or the path of a run or of one of its checkpoints."""
+    step: Count | None = None
+    """Which of its checkpoints. Default: the latest."""
+    weights_only: bool = False
+    """Take the weights alone, without the optimizer's state, the step and the data position."""

@@ -1,12 +1,14 @@
 """The sections that say how an experiment is run. They may change when a run resumes."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from raytrain.config.schema.base import Auto, Count, Duration, NonNegative, RelativeToFile, Section, Text, seconds
 
 Degree = Annotated[int, Field(ge=1, le=2**20)]
+WorkerRange = Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(min_length=2, max_length=2)]
+Wait = Duration | Annotated[float, Field(gt=0, le=1e6)]
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"]
 Precision = Literal["fp32", "bf16", "fp16"]
 TensorStyle = Literal["column", "row", "embedding", "logits", "column_gather", "row_split", "input", "partial"]
@@ -38,8 +40,8 @@ class Parallel(Section):
     """Samples in one forward pass. `auto`: the most that fit a token budget and keep a pipeline busy."""
     backend: Literal["nccl", "gloo", "ucc"] | Auto = "auto"
     """The library through which workers talk. `auto`: `nccl` on GPUs, `gloo` on CPUs."""
-    timeout: Duration | Annotated[float, Field(gt=0, le=1e6)] = "30m"
-    """How long a worker waits for the others before the run fails. A number is seconds."""
+    timeout: Wait = "30m"
+    """How long a worker may wait for the others, or take over a step, before the run fails. A number is seconds."""
 
     @model_validator(mode="before")
     @classmethod
@@ -49,7 +51,7 @@ class Parallel(Section):
 
     @property
     def timeout_s(self) -> float:
-        return seconds(self.timeout) if isinstance(self.timeout, str) else self.timeout
+        return seconds(self.timeout)
 
 
 class Performance(Section):
@@ -66,14 +68,28 @@ class Performance(Section):
 
 
 class Scaling(Section):
-    num_workers: Degree | Auto = "auto"
-    """Worker processes. `auto`: one for each GPU, or without GPUs as few as `parallel` needs."""
+    num_workers: Degree | WorkerRange | Auto = "auto"
+    """Worker processes. `[min, max]`: as many as there is room for, while nodes come and go. `auto`: one for each GPU,
+    or without GPUs as few as `parallel` needs."""
     use_gpu: bool | Auto = "auto"
     """Give each worker a GPU. `auto`: if the cluster has any."""
     resources_per_worker: dict[str, NonNegative] = Field(default_factory=dict)
     """Ray resources that each worker reserves, such as `{CPU: 4}`. Default: an equal share of a local machine."""
     max_failures: Annotated[int, Field(ge=0)] = 3
     """How often the workers restart from the last checkpoint after one of them died."""
+    wait_for_room: Wait = "10m"
+    """How long to wait for a cluster that is busy or has lost nodes. A number is seconds."""
+
+    @property
+    def stated_count(self) -> int | None:
+        return self.num_workers if isinstance(self.num_workers, int) else None
+
+    @property
+    def is_elastic(self) -> bool:
+        return isinstance(self.num_workers, list)
+
+    def with_workers(self, count: int) -> Self:
+        return self.model_copy(update={"num_workers": count})
 
 
 class Eval(Section):
@@ -88,6 +104,8 @@ class Checkpoint(Section):
     """Steps or time between checkpoints. There is always one after the last step."""
     keep: Count = 3
     """How many of the newest to keep. The one with the best `val/loss` is kept as well."""
+    background: bool = True
+    """Go on training while a copy in the host's memory is written. `false` needs no room for that copy."""
 
 
 class Logging(Section):
@@ -111,6 +129,19 @@ class Mlflow(Section):
     """The MLflow experiment. Default: `name`."""
 
 
+class Wandb(Section):
+    project: Text | None = None
+    """The project. Default: `WANDB_PROJECT`, else `name`."""
+    entity: Text | None = None
+    """The user or team. Default: that of your login."""
+    mode: Literal["online", "offline"] | None = None
+    """`offline` writes files for `wandb sync`. Default: `WANDB_MODE`, else `online`."""
+
+
 class Tracking(Section):
     mlflow: Mlflow | Literal[False] = Field(default_factory=Mlflow)
     """MLflow's settings, or `false` to go without it."""
+    wandb: Wandb | bool = False
+    """Settings for Weights & Biases, or `true` for their defaults."""
+    tensorboard: bool = False
+    """Write TensorBoard's event files in the run's folder."""

@@ -1,77 +1,121 @@
-"""Feeding a tracker in the background, so that it can neither slow a run nor end it."""
+"""Feeding trackers in the background, so that they can neither slow a run nor end it."""
 
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
-from raytrain.runs.folder import Status
-from raytrain.runs.record import Line
+from raytrain.runs.folder import RunFolder, Status
+from raytrain.runs.record import Line, read_record
+from raytrain.runs.trackers.base import SERVER_PATIENCE_S, Tracker
 
 _SEND_EVERY_S = 1.0
-_RETRY_EVERY_S = 10.0
-_LAST_CHANCE_S = 30.0
+_RETRY_EVERY_S = 5.0
+_LOCAL_PATIENCE_S = 60.0
+_IMPORTING = threading.Lock()
+"""The libraries share modules, which two threads that import them at once can find half made."""
 
 
-class Tracker(Protocol):
-    """Any method may raise, and is then called again later."""
+class Mirrors:
+    def __init__(self, run: RunFolder, trackers: Sequence[Tracker], warn: Callable[[str], None]) -> None:
+        self._mirrors = [_Mirror(tracker, run, warn) for tracker in trackers]
 
-    name: str
+    def start(self) -> None:
+        for mirror in self._mirrors:
+            if mirror.ident is None:
+                mirror.start()
 
-    def open(self) -> None:
-        """Create or find the run's counterpart, and learn which steps it holds."""
+    def add(self, line: Line) -> None:
+        for mirror in self._mirrors:
+            mirror.incoming.put(line)
 
-    def log(self, lines: Sequence[Line]) -> None:
-        """Add the values that it does not hold yet."""
+    def settle_at(self, step: int) -> None:
+        """Once a tracker has got this far, a later attempt need not look at the record before it."""
+        for mirror in self._mirrors:
+            mirror.incoming.put(step)
 
-    def finish(self, status: Status) -> None: ...
-
-
-class Mirror:
-    def __init__(self, tracker: Tracker, warn: Callable[[str], None]) -> None:
-        self._tracker, self._warn = tracker, warn
-        self._incoming: queue.SimpleQueue[Line] = queue.SimpleQueue()
-        self._pending: list[Line] = []
-        self._status: Status | None = None
-        self._ending = threading.Event()
-        self._is_open = self._has_warned = self._is_complete = False
-        self._thread = threading.Thread(target=self._run, name=tracker.name, daemon=True)
-        self._thread.start()
-
-    def add(self, lines: Sequence[Line]) -> None:
-        for line in lines:
-            self._incoming.put(line)
+    def abandon(self) -> None:
+        """End without another word to the trackers."""
+        for mirror in self._mirrors:
+            mirror.end(None)
+        self._mirrors = []
 
     def finish(self, status: Status) -> None:
+        began = time.monotonic()
+        self.start()
+        for mirror in self._mirrors:
+            mirror.end(status)
+        for mirror in self._mirrors:
+            mirror.wait(since=began)
+
+
+class _Mirror(threading.Thread):
+    def __init__(self, tracker: Tracker, run: RunFolder, warn: Callable[[str], None]) -> None:
+        super().__init__(name=tracker.name, daemon=True)
+        self.incoming: queue.SimpleQueue[Line | int] = queue.SimpleQueue()
+        self._tracker, self._run, self._warn = tracker, run, warn
+        self._lines: list[Line] = []
+        self._settled: int | None = None
+        self._status: Status | None = None
+        self._counterpart: str | None = None
+        self._ending, self._loaded = threading.Event(), threading.Event()
+        self._loaded_at = 0.0
+        self._has_warned = self._is_complete = False
+
+    def end(self, status: Status | None) -> None:
         self._status = status
         self._ending.set()
-        self._thread.join(_LAST_CHANCE_S)
+
+    def wait(self, since: float) -> None:
+        self._loaded.wait(_LOCAL_PATIENCE_S)
+        patience = SERVER_PATIENCE_S if self._tracker.is_remote else _LOCAL_PATIENCE_S
+        self.join(max(since, self._loaded_at) + patience - time.monotonic())
         if not self._is_complete:
-            self._warn(f"{self._tracker.name} lacks some of this run. metrics.jsonl in the run's folder has it all.")
+            self._status, self._has_warned = None, True
+            self._warn(f"{self.name} lacks some of this run. `raytrain sync` sends the rest of {self._run.location}.")
 
-    def _run(self) -> None:
-        while True:
-            status = self._status  # read first: all lines were added before it was set
-            succeeded = self._send(status)
-            if status:
-                self._is_complete = succeeded
-                return
-            self._ending.wait(_SEND_EVERY_S if succeeded else _RETRY_EVERY_S)
+    def run(self) -> None:
+        while not self._ending.is_set():
+            self._ending.wait(_SEND_EVERY_S if self._send() else _RETRY_EVERY_S)
+        if self._status:
+            self._is_complete = self._send(self._status)
 
-    def _send(self, status: Status | None) -> bool:
-        while not self._incoming.empty():
-            self._pending.append(self._incoming.get())
+    def _send(self, status: Status | None = None) -> bool:
+        while not self.incoming.empty():
+            match self.incoming.get():
+                case int(step):
+                    self._settled = step
+                case line:
+                    self._lines.append(line)
         try:
-            if not self._is_open:
-                self._tracker.open()
-                self._is_open = True
-            self._tracker.log(self._pending)
-            self._pending.clear()
+            backlog = [] if self._counterpart else self._open()
+            self._tracker.log([*backlog, *self._lines])
+            self._lines.clear()
+            if self._settled is not None:
+                self._run.update(**{self._key: {"counterpart": self._counterpart, "through_step": self._settled}})
+                self._settled = None
             if status:
                 self._tracker.finish(status)
         except Exception as error:
-            self._is_open = False  # the failed call may have got through, so ask again what is there
+            self._counterpart = None  # the failed call may have got through, so ask again what is there
             if not self._has_warned:
                 self._has_warned = True
-                self._warn(f"{self._tracker.name} cannot be written to, and training goes on: {str(error)[:300]}")
-        return self._is_open
+                self._warn(f"{self.name} cannot be written to, and training goes on: {str(error)[:300]}")
+        return self._counterpart is not None
+
+    def _open(self) -> list[Line]:
+        """Gives the lines of the record that the tracker may lack."""
+        try:
+            with _IMPORTING:
+                self._tracker.load()
+        finally:
+            self._loaded_at = self._loaded_at or time.monotonic()
+            self._loaded.set()
+        self._counterpart = self._tracker.open()
+        known = self._run.info().get(self._key) or {}
+        through = known["through_step"] if known.get("counterpart") == self._counterpart else 0
+        return read_record(self._run.record_file, after=through - 1)
+
+    @property
+    def _key(self) -> str:
+        return f"{self.name.lower()}_mirror"

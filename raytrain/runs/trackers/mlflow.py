@@ -3,27 +3,28 @@
 import hashlib
 import json
 import logging
+import math
 import os
 import re
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
 from filelock import FileLock
 
-from raytrain.config.plan import Plan
 from raytrain.config.schema.running import Mlflow
-from raytrain.config.tree import dotted, flatten
 from raytrain.core.quiet import quiet_environment
 from raytrain.core.storage import Location
 from raytrain.runs.folder import RunFolder, Status
 from raytrain.runs.record import Line
+from raytrain.runs.trackers.base import settings_of
 
 _SQLITE = "sqlite:///"
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
+_ID_TAG = "raytrain.id"
 _LONGEST_VALUE = 6000
 _METRICS_PER_CALL = 1000
 _SETTINGS = {
@@ -59,49 +60,71 @@ def mlflow_environment() -> dict[str, str]:
 class MlflowTracker:
     name = "MLflow"
 
-    def __init__(self, config: Mlflow, plan: Plan, run: RunFolder) -> None:
-        self._plan, self._run = plan, run
+    def __init__(self, config: Mlflow, run: RunFolder) -> None:
+        self._run = run
         self._uri = tracking_uri(config.tracking_uri, run.storage)
         self._database = database_file(self._uri)
-        self._experiment_name = config.experiment_name or plan.experiment.name
+        self.is_remote = self._database is None
+        self._experiment_name = config.experiment_name or run.name
         self._client: Any = None
         self._id = ""
+        self._has_file = False
         self._last_step: dict[str, int] = {}
+        self._steps: dict[str, set[int]] = {}
 
-    def open(self) -> None:
+    def load(self) -> None:
         os.environ.update(mlflow_environment())
-        from mlflow import MlflowClient  # it takes seconds, which this thread can spare
+        import mlflow.tracking  # noqa: F401
 
         logging.getLogger("alembic").setLevel(logging.WARNING)
+
+    def open(self) -> str:
+        from mlflow import MlflowClient
+
         with self._creation_lock():
             self._client = MlflowClient(self._uri)
-            held = self._existing_run() or self._client.create_run(self._experiment_id(), run_name=str(self._run))
+            held = self._existing_run() or self._found_or_new_run()
         self._id = held.info.run_id
         self._run.update(mlflow_run_id=self._id)
         self._client.update_run(self._id, status="RUNNING")
-        for key in held.data.metrics:
-            self._last_step[key] = max(point.step for point in self._client.get_metric_history(self._id, key))
+        self._last_step, self._steps = {point.key: point.step for point in held.data.to_proto().metrics}, {}
         self._describe(held.data.params)
+        with suppress(Exception):  # artifacts may lie in a store of their own, and the metrics must not wait for it
+            self._attach_file()
+        return self._id
 
-    def log(self, lines: Sequence[Line]) -> None:
+    def log(self, lines: Sequence[Line]) -> int:
         from mlflow.entities import Metric
 
-        points, timestamp = [], int(time.time() * 1000)
-        for line in lines:
-            for name, value in line.items():
-                key = _accepted_key(name)
-                if name != "step" and line["step"] > self._last_step.get(key, -1):
-                    points.append(Metric(key, float("nan") if value is None else value, timestamp, line["step"]))
-                    self._last_step[key] = line["step"]
-        try:
-            for start in range(0, len(points), _METRICS_PER_CALL):
-                self._client.log_batch(self._id, metrics=points[start : start + _METRICS_PER_CALL])
-        except Exception:
-            self._last_step.clear()
-            raise
+        timestamp = int(time.time() * 1000)
+        values = {(_accepted_key(name), line["step"]): line[name] for line in lines for name in line if name != "step"}
+        points = [
+            Metric(key, math.nan if value is None else value, timestamp, step)
+            for (key, step), value in values.items()
+            if not self._holds(key, step)
+        ]
+        for start in range(0, len(points), _METRICS_PER_CALL):
+            self._client.log_batch(self._id, metrics=points[start : start + _METRICS_PER_CALL])
+        for point in points:
+            self._last_step[point.key] = max(point.step, self._last_step.get(point.key, 0))
+            self._steps.get(point.key, set()).add(point.step)
+        return len(points)
 
     def finish(self, status: Status) -> None:
         self._client.set_terminated(self._id, _STATUS[status])
+        self._attach_file()
+
+    def _holds(self, key: str, step: int) -> bool:
+        """A metric's history is fetched only for steps that are taken again: it may be long."""
+        last = self._last_step.get(key, -1)
+        if step < last and key not in self._steps:
+            self._steps[key] = {point.step for point in self._client.get_metric_history(self._id, key)}
+        return step == last or step in self._steps.get(key, ())
+
+    def _attach_file(self) -> None:
+        if not self._has_file:
+            self._client.log_text(self._id, self._run.experiment_file.read().decode(), "experiment.yaml")
+            self._has_file = True
 
     def _creation_lock(self) -> AbstractContextManager[object]:
         """Processes that create one database at the same time crash."""
@@ -122,6 +145,14 @@ class MlflowTracker:
             return None  # it was tracked somewhere else
         return held if held and held.info.lifecycle_stage == "active" else None
 
+    def _found_or_new_run(self) -> Any:
+        """An earlier request may have created it, and its answer have been lost."""
+        experiment, own_id = self._experiment_id(), self._run.info()["id"]
+        found = self._client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{quote(own_id)}'", max_results=1)
+        return (
+            found[0] if found else self._client.create_run(experiment, tags={_ID_TAG: own_id}, run_name=str(self._run))
+        )
+
     def _experiment_id(self) -> str:
         if found := self._client.get_experiment_by_name(self._experiment_name):
             return found.experiment_id
@@ -135,9 +166,7 @@ class MlflowTracker:
         from mlflow.entities import Param, RunTag
 
         info = self._run.info()
-        settings = {dotted(path): value for path, value in flatten(self._plan.experiment.public()).items()}
-        chosen = {key: value for key, value in self._plan.choices().items() if settings.get(key) == "auto"}
-        params = {_accepted_key(key): _as_text(value) for key, value in (settings | chosen).items()}
+        params = {_accepted_key(key): _as_text(value) for key, value in settings_of(self._run).items()}
         tags = {f"version.{library}": version for library, version in info["versions"].items()}
         tags |= {"raytrain.run": str(self._run), "raytrain.path": str(self._run.location)}
         tags |= {"mlflow.source.git.commit": info["git_commit"]} if info["git_commit"] else {}
@@ -148,7 +177,6 @@ class MlflowTracker:
             params=[Param(key, value) for key, value in params.items() if key not in held_params],
             tags=[RunTag(key, value) for key, value in tags.items()],
         )
-        self._client.log_text(self._id, self._run.experiment_file.read().decode(), "experiment.yaml")
 
 
 def _accepted_key(name: str) -> str:

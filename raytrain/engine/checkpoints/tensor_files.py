@@ -1,8 +1,9 @@
 """Named tensors in a folder, in PyTorch's distributed checkpoint format (DCP)."""
 
+import errno
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,24 +15,37 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from raytrain.core import devices
+from raytrain.core.checksums import Checksum, ChecksummedWriter
 from raytrain.core.errors import RaytrainError
 from raytrain.core.piece import Piece
 from raytrain.core.storage import Location
+from raytrain.engine.checkpoints.metadata import parse_metadata
+from raytrain.parallel.mesh import Axis
+
+Staging = Callable[[list[Piece]], list[Piece]]
 
 
-def write_tensors(folder: Location, pieces: dict[str, Piece]) -> None:
-    """Every rank gives what it holds. A piece that several give is written once."""
-    writer = dcp.FileSystemWriter("", sync_files=folder.local is not None)
-    writer.fs = _Files(folder)
+def write_tensors(
+    folder: Location, pieces: dict[str, Piece], ranks: Axis, staging: Staging | None = None
+) -> dict[str, Checksum]:
+    """Every rank gives what it holds, and gets all files' checksums. A piece that several give is written once.
+
+    `staging` is given the pieces that fall to this rank, and what it returns is written in their place.
+    """
+    writer = dcp.FileSystemWriter("", sync_files=False, per_thread_copy_ahead=0)  # `_Files` syncs
+    writer.fs = files = _Files(folder)
+    writer.path = ""  # DCP has made it a `Path`, which it would pickle
     with _explained(f"The checkpoint {folder} could not be written"):
-        dcp.save({}, storage_writer=writer, planner=_Saving(pieces))
+        dcp.save({}, storage_writer=writer, planner=_Saving(pieces, staging), process_group=ranks.group)
+    return {name: checksum for own in ranks.gather(files.checksums) for name, checksum in own.items()}
 
 
 def read_tensors(folder: Location, into: dict[str, Piece]) -> None:
     """Fill the given pieces, however the tensors were cut when they were written. Each rank reads for itself."""
     with _explained(f"The checkpoint {folder} could not be read"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        dcp.load({}, storage_reader=_reader(folder), planner=_Loading(into), no_dist=True)
+        dcp.load({}, storage_reader=_Reader(folder), planner=_Loading(into), no_dist=True)
 
 
 def read_whole(folder: Location, name: str, stored: Any) -> Tensor:
@@ -44,24 +58,31 @@ def read_whole(folder: Location, name: str, stored: Any) -> Tensor:
 def stored_tensors(folder: Location) -> dict[str, Any]:
     """The size and properties of each stored tensor."""
     with _explained(f"The checkpoint {folder} could not be read"):
-        return _reader(folder).read_metadata().state_dict_metadata
+        return _Reader(folder).read_metadata().state_dict_metadata
 
 
-def _reader(folder: Location) -> dcp.FileSystemReader:
-    reader = dcp.FileSystemReader("")
-    reader.fs = _Files(folder)
-    return reader
+class _Reader(dcp.FileSystemReader):
+    """Runs no code from the files. DCP reads tensors with `weights_only`, and `_Loading` asks for no more."""
+
+    def __init__(self, folder: Location) -> None:
+        super().__init__("")
+        self.fs, self._folder = _Files(folder), folder
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return parse_metadata((self._folder / ".metadata").read())
 
 
 @contextmanager
 def _explained(what: str) -> Iterator[None]:
     try:
         yield
-    except dcp.CheckpointException as error:
-        cause, _ = next(iter(error.failures.values()))
-        raise RaytrainError(f"{what}: {cause}") from None
-    except (OSError, EOFError, ValueError) as error:
-        raise RaytrainError(f"{what}: {error}") from None
+    except (dcp.CheckpointException, OSError, ValueError) as error:
+        cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+        if devices.is_out_of_memory(cause):
+            raise MemoryError(f"{what}: {cause}") from None
+        is_full = getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        mend = " Earlier checkpoints are whole. Make room or lower checkpoint.keep, and submit the same file to resume."
+        raise RaytrainError(f"{what}: {cause}.{mend * is_full}") from None
 
 
 def _chunk(piece: Piece) -> ChunkStorageMetadata:
@@ -69,9 +90,9 @@ def _chunk(piece: Piece) -> ChunkStorageMetadata:
 
 
 class _Saving(dcp.DefaultSavePlanner):
-    def __init__(self, pieces: dict[str, Piece]) -> None:
+    def __init__(self, pieces: dict[str, Piece], staging: Staging | None) -> None:
         super().__init__(flatten_state_dict=False)
-        self._pieces = pieces
+        self._pieces, self._staging = pieces, staging
 
     def create_local_plan(self) -> dcp.SavePlan:
         return dcp.SavePlan(
@@ -87,6 +108,12 @@ class _Saving(dcp.DefaultSavePlanner):
                 if piece.tensor.numel() or not piece.whole.numel()  # a small tensor leaves some ranks an empty shard
             ]
         )
+
+    def finish_plan(self, new_plan: dcp.SavePlan) -> dcp.SavePlan:
+        if self._staging:
+            names = [item.index.fqn for item in new_plan.items]
+            self._pieces = dict(zip(names, self._staging([self._pieces[name] for name in names]), strict=True))
+        return new_plan
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
         return self._pieces[write_item.index.fqn].tensor
@@ -117,16 +144,25 @@ class _Files(FileSystem):
 
     def __init__(self, folder: Location) -> None:
         self._folder = folder
+        self.checksums: dict[str, Checksum] = {}
 
     def _file(self, path: str | os.PathLike[str]) -> Location:
         return self._folder / os.fspath(path)
 
-    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Any:
-        return self._file(path).open_writer() if "w" in mode else self._file(path).open_reader()
+    @contextmanager
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[Any]:
+        if "w" not in mode:
+            with self._file(path).open_reader() as reader:
+                yield reader
+            return
+        writer = ChecksummedWriter(self._file(path))
+        yield writer
+        self.checksums[os.fspath(path)] = writer.finish()
 
     def rename(self, path: str | os.PathLike[str], new_path: str | os.PathLike[str]) -> None:
         self._file(new_path).write(self._file(path).read())  # only ever the small metadata file
         self._file(path).remove()
+        self.checksums[os.fspath(new_path)] = self.checksums.pop(os.fspath(path))
 
     def mkdir(self, path: str | os.PathLike[str]) -> None:
         """Writing a file makes its folder."""

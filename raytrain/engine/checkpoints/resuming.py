@@ -1,0 +1,66 @@
+"""Finding the checkpoint to go on from."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from raytrain.config.plan import Start
+from raytrain.core.errors import RaytrainError
+from raytrain.core.events import Caution
+from raytrain.engine.checkpoints.contents import restore_progress, restore_weights
+from raytrain.engine.training import Training
+from raytrain.runs.checkpoints import Checkpoint
+from raytrain.runs.folder import RunFolder
+from raytrain.runs.start import source_of
+
+log = logging.getLogger(__name__)
+
+
+def resume(training: Training, run: RunFolder, callbacks: Sequence[Any]) -> None:
+    """Take the run's last good checkpoint. Before it has had one, take the one that it starts from, if any."""
+    # Rank 0 decides, in case the ranks' views of the storage lag.
+    steps = training.mesh.world.gather(run.expected_checkpoints() if training.rank == 0 else [])[0]
+    if steps:
+        _take_last_good(training, [run.checkpoints.at(step) for step in reversed(steps)], callbacks)
+    elif training.plan.start:
+        _take_start(training, training.plan.start, callbacks)
+
+
+def _take_last_good(training: Training, newest_first: list[Checkpoint], callbacks: Sequence[Any]) -> None:
+    damaged: dict[Checkpoint, str] = {}
+    for checkpoint in newest_first:
+        if not (damage := _damage(training, checkpoint)):
+            break
+        damaged[checkpoint] = damage
+    else:
+        faults = "".join(f"\n  {checkpoint.location}: {damage}" for checkpoint, damage in damaged.items())
+        raise RaytrainError(f"No checkpoint of this run is whole:{faults}\nRestore one, or start over with --fresh.")
+
+    restore_weights(training, checkpoint.location)
+    restore_progress(training, checkpoint.location, checkpoint.state(), callbacks, same_settings=True)
+    log.info("restored the checkpoint of step %d", checkpoint.step)
+    for other, damage in damaged.items() if training.rank == 0 else ():
+        text = f"The checkpoint of step {other.step:,} is damaged ({damage}). Going back to step {checkpoint.step:,}."
+        log.warning("%s", text)
+        training.link.send(Caution(text))
+        other.remove()  # its steps are taken again
+
+
+def _take_start(training: Training, start: Start, callbacks: Sequence[Any]) -> None:
+    checkpoint = source_of(start, training.plan.experiment).checkpoints.at(start.step)
+    damage = _damage(training, checkpoint)
+    if damage or checkpoint.manifest()["digest"] != start.digest:
+        raise RaytrainError(
+            f"The checkpoint {checkpoint.location} cannot be started from: {damage or 'it has been replaced'}. "
+            "Name another, as in --from RUN@STEP."
+        )
+    restore_weights(training, checkpoint.location)
+    if not start.weights_only:
+        restore_progress(training, checkpoint.location, checkpoint.state(), callbacks, same_settings=False)
+    log.info("started from %s", checkpoint.location)
+
+
+def _damage(training: Training, checkpoint: Checkpoint) -> str | None:
+    """The ranks share the reading out, and all get the answer."""
+    world = training.mesh.world
+    return next(filter(None, world.gather(checkpoint.damage(world.rank, of=world.size))), None)

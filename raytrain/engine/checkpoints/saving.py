@@ -1,0 +1,109 @@
+"""When checkpoints are taken, and writing them while training goes on."""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+
+import torch
+
+from raytrain.config.schema.base import seconds
+from raytrain.core import devices
+from raytrain.core.errors import RaytrainError
+from raytrain.core.events import CheckpointWritten
+from raytrain.core.piece import Piece
+from raytrain.engine.checkpoints.contents import collect
+from raytrain.engine.checkpoints.tensor_files import write_tensors
+from raytrain.engine.training import Training
+from raytrain.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+class SaveOrStop:
+    """Decides whether a step is saved or is the last. Clocks differ and a stop reaches rank 0 first, so all vote."""
+
+    def __init__(self, training: Training, saver: "Saver") -> None:
+        every = training.plan.experiment.checkpoint.every
+        self._every_steps = every if isinstance(every, int) else None
+        self._every_s = None if isinstance(every, int) else seconds(every)
+        self._saver = saver
+        self._voters = training.mesh.hosts()
+
+    def on_step_start(self, training: Training) -> None:
+        training.saves = training.is_due(self._every_steps)
+        training.reports |= training.saves
+
+    def on_step_end(self, training: Training) -> None:
+        is_time = self._every_s is not None and self._saver.idle_for_s() >= self._every_s
+        votes = torch.tensor([training.link.wants_stop(), not is_time], dtype=torch.int32)
+        for_stop, against_saving = self._voters.sum(votes).tolist()
+        training.stops = for_stop > 0 and training.step < training.max_steps
+        training.saves |= training.stops or not against_saving
+        training.reports |= training.saves
+
+
+class Saver:
+    """A step waits only for its rank's share to be copied, and for an earlier checkpoint that is not yet written."""
+
+    def __init__(self, training: Training, run: RunFolder, user_callbacks: Sequence[object]) -> None:
+        self._run, self._user_callbacks = run, user_callbacks
+        self._writers = training.mesh.hosts()
+        self._written: Future[None] = Future()
+        self._written.set_result(None)
+        self._written_at = time.monotonic()
+
+    def idle_for_s(self) -> float:
+        return time.monotonic() - self._written_at if self._written.done() else 0
+
+    def on_step_end(self, training: Training) -> None:
+        if training.saves or self._written.done():
+            self._written.result()
+        if training.saves:
+            began = time.monotonic()
+            self._save(training)
+            log.info("step %d: the checkpoint held training up for %.2f s", training.step, time.monotonic() - began)
+
+    def close(self) -> None:
+        """A step that fails leaves the checkpoint of an earlier one as good as it was."""
+        wait([self._written])
+
+    def _save(self, training: Training) -> None:
+        _refuse_nan_weights(training)
+        step, (pieces, state) = training.step, collect(training, self._user_callbacks)
+        goes_on = training.plan.experiment.checkpoint.background and not training.stops and step < training.max_steps
+        written = self._written = Future()
+        released = threading.Event()
+
+        def copy(share: list[Piece]) -> list[Piece]:
+            copies = [piece.holding(devices.host_copy(piece.tensor)) for piece in share]
+            released.set()
+            return copies
+
+        def write() -> None:
+            try:
+                devices.select(training.mesh.device)
+                folder = self._run.checkpoints.at(step).location
+                files = write_tensors(folder, pieces, self._writers, copy if goes_on else None)
+                training.link.send(CheckpointWritten(step, files, state))
+                log.info("step %d: checkpoint written", step)
+                self._written_at = time.monotonic()
+                written.set_result(None)
+            except BaseException as error:
+                written.set_exception(error)
+            released.set()
+
+        threading.Thread(target=write, name="checkpoint", daemon=True).start()
+        released.wait()
+        if written.done():
+            written.result()
+
+
+def _refuse_nan_weights(training: Training) -> None:
+    """An update can overflow although its gradient was finite, and only the next step's loss would show it."""
+    total = torch.zeros((), device=training.mesh.device)
+    for name in training.updater.targets:
+        total += training.parallel_model.weights[name].piece.tensor.sum().isnan()
+    if training.mesh.world.sum(total):
+        raise RaytrainError(f"Training has diverged: step {training.step} made the weights NaN. Lower optimizer.lr.")

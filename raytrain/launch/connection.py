@@ -1,0 +1,114 @@
+"""Connecting this process to Ray: to a private cluster that it starts, or to one that is running."""
+
+import logging
+import os
+import shutil
+import signal
+import site
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from raytrain.core.errors import InputError, RaytrainError
+from raytrain.core.quiet import environment, quiet_environment
+from raytrain.core.signals import keeping_handler
+
+_LONGEST_TEMP_FOLDER = 20  # Ray's sockets lie deep within it, and their paths may have 103 characters
+# Nothing reads Ray's own metrics, and whatever Ray's processes do is taken from the workers.
+_LEAN = {
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
+_NO_CHATTER: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+
+
+def running_cluster_address() -> str | None:
+    """The cluster that the user has chosen: by `RAY_ADDRESS`, or by connecting to it in this process."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        return "auto"
+    address = os.environ.get("RAY_ADDRESS")
+    return address if address and address != "local" else None
+
+
+@contextmanager
+def local_cluster(cpus: int, gpus: int = 0) -> Iterator[Path]:
+    """Start a cluster that only this process can use and that stays on loopback. Gives its scratch folder."""
+    short_enough = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
+    scratch = Path(tempfile.mkdtemp(prefix="raytrain-", dir=None if short_enough else "/tmp"))
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        variables = quiet_environment(cluster_home=scratch / "home") | _LEAN
+        # `pip install --user` puts packages under the real $HOME.
+        daemons_only = {"HOME": variables.pop("HOME"), "PYTHONUSERBASE": site.getuserbase()}
+        stack.callback(reread_authentication)
+        stack.enter_context(environment(variables))
+        command = [sys.executable, "-P", str(Path(__file__).with_name("keeper.py")), str(scratch), str(cpus), str(gpus)]
+        keeper = subprocess.Popen(
+            command,
+            env=os.environ | daemons_only,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,
+        )
+        stack.enter_context(keeper)
+        import ray.train.torch  # while the cluster starts
+
+        answers = (line.split(maxsplit=1) for line in keeper.stdout or () if line.startswith(("address ", "error ")))
+        kind, answer = next(answers, ("error", "its process died"))
+        if kind == "error":
+            raise RaytrainError(f"The local Ray cluster did not start: {answer.strip()}")
+        reread_authentication()
+        stack.callback(ray.shutdown)
+        _connect(answer.strip(), _node_ip_address="127.0.0.1")
+        yield scratch
+
+
+def reread_authentication() -> None:
+    """Ray reads its token once for each process, and has no public way to take a new one."""
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def attached_to(address: str) -> Iterator[None]:
+    import ray
+
+    if "://" in address:
+        raise InputError(f"RAY_ADDRESS is {address}. Run raytrain on a node of that cluster, with RAY_ADDRESS=auto.")
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            try:
+                _check_reachable(address)
+                _connect(address)
+            except Exception as error:
+                raise RaytrainError(
+                    f"Cannot attach to the Ray cluster at RAY_ADDRESS={address}: {error}\n"
+                    "Check the address and RAY_AUTH_TOKEN, or unset RAY_ADDRESS to train on this machine."
+                ) from None
+        yield
+
+
+def _connect(address: str, **options: Any) -> None:
+    import ray
+
+    with keeping_handler(signal.SIGTERM):  # Ray puts in one of its own, which exits
+        ray.init(address=address, **_NO_CHATTER, **options)
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would keep trying for minutes."""
+    host, _, port = address.rpartition(":")
+    if port.isdecimal():
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()

@@ -1,0 +1,155 @@
+"""Seeing a run through: over failures, preemptions and a cluster that changes, until it ends or is told to stop."""
+
+import signal
+import time
+from collections.abc import Callable
+
+from raytrain.config.plan import Plan
+from raytrain.config.schema.base import seconds
+from raytrain.core.errors import RaytrainError
+from raytrain.core.events import Caution, Event, Link, Metrics, Placed, Started
+from raytrain.core.signals import Stopped, StopRequest
+from raytrain.core.text import counted
+from raytrain.engine.loop import train
+from raytrain.launch.cluster import Cluster
+from raytrain.launch.failures import WorkersLost, memory_advice
+from raytrain.launch.view import View
+from raytrain.planner.resources import most_workers
+from raytrain.runs.folder import RunFolder
+from raytrain.runs.recorder import Recorder
+
+_LOOK_EVERY_S = 1.0
+_PREEMPTED = "A node is about to be preempted."
+_ROOM_TO_GROW = "There is room for more workers."
+
+Replan = Callable[[int], Plan]
+"""Makes the plan for a number of workers."""
+
+
+class Supervisor:
+    def __init__(
+        self,
+        plan: Plan,
+        replan: Replan,
+        run: RunFolder,
+        recorder: Recorder,
+        cluster: Cluster,
+        view: View,
+        stop: StopRequest,
+    ) -> None:
+        self._plan, self._replan, self._run, self._recorder = plan, replan, run, recorder
+        self._cluster, self._view, self._stop = cluster, view, stop
+        self._nodes: set[str] = set()
+        self._pause: str | None = None
+        """Why the workers have been asked to save and end."""
+        self._look_at = 0.0
+        self._failures = 0
+
+    def train(self) -> None:
+        while True:
+            self._fit_to_cluster()
+            self._recorder.begin_attempt(self._plan)
+            lost = self._attempt()
+            if not lost and self._recorder.saved_step == self._plan.steps:
+                return
+            if self._stop.signal:
+                raise Stopped(self._stop.signal)
+            if lost and not self._is_preempted():
+                self._count_failure(lost)
+            self._recorder.end_attempt(lost or self._pause or "")
+            self._cluster.settle()
+            if self._pause == _PREEMPTED and not most_workers(self._plan, self._cluster.free()):
+                raise Stopped(signal.SIGTERM)
+
+    def _attempt(self) -> WorkersLost | None:
+        self._nodes, self._pause = set(), None
+        try:
+            self._cluster.launch(train, self._plan, self._run, Link(self._handle, self._wants_stop))
+        except WorkersLost as lost:
+            return lost
+        finally:
+            self._stop.can_wait = False
+        return None
+
+    def _is_preempted(self) -> bool:
+        """A node that goes before the checkpoint is written has given fair notice all the same."""
+        return self._pause == _PREEMPTED
+
+    def _count_failure(self, lost: WorkersLost) -> None:
+        self._failures += 1
+        allowed = self._plan.experiment.scaling.max_failures
+        if self._failures > allowed:
+            error = RaytrainError(
+                f"{lost} scaling.max_failures allows no more restarts. Submit the same file again to resume.\n"
+                f"If it keeps dying, see its log. If the system killed it for memory: {memory_advice(self._plan)}"
+            )
+            error.rank = lost.rank
+            raise error
+        self._view.warn(f"{lost} Restarting from the last checkpoint ({self._failures} of {allowed}).")
+
+    def _fit_to_cluster(self) -> None:
+        """Wait for room, and plan anew if it is for another number of workers."""
+        if self._cluster.resources.private:
+            return
+        patience_s = seconds(self._plan.experiment.scaling.wait_for_room)
+        began, has_said_so = time.monotonic(), False
+        self._cluster.settle()
+        while not (count := most_workers(self._plan, self._cluster.free())):
+            if time.monotonic() - began > patience_s:
+                raise RaytrainError(
+                    f"The cluster has had no room for the workers for {patience_s:g} s. Submit the same file again "
+                    "to resume, perhaps with fewer in scaling.num_workers, or raise scaling.wait_for_room."
+                )
+            if not has_said_so:
+                self._view.note(f"Waiting up to {patience_s:g} s for the cluster to have room for the workers.")
+                has_said_so = True
+            self._heed_stop_file()
+            time.sleep(_LOOK_EVERY_S)
+        if count != self._plan.degrees.workers:
+            self._view.note(f"Going on with {counted(count, 'worker')}.")
+            self._plan = self._replan(count)
+            self._view.planned(self._plan)
+
+    def _handle(self, event: Event) -> None:
+        self._recorder.handle(event)
+        match event:
+            case Placed(nodes):
+                self._nodes = set(nodes)
+            case Started(step):
+                self._stop.can_wait = True
+                self._view.started(self._run, step)
+            case Metrics(step, values):
+                self._view.metrics(step, values)
+            case Caution(text):
+                self._view.warn(text)
+
+    def _wants_stop(self) -> bool:
+        if self._pause:
+            self._heed_stop_file()
+            return True
+        if time.monotonic() >= self._look_at:
+            self._look_at = time.monotonic() + _LOOK_EVERY_S
+            self._heed_stop_file()
+            self._pause = self._cluster_change()
+        if self._stop.signal:
+            self._pause = "Stopping (Ctrl-C ends at once)."
+        if self._pause:
+            self._view.note(f"{self._pause} Finishing the step and saving it.")
+        return self._pause is not None
+
+    def _heed_stop_file(self) -> None:
+        if not self._stop.signal and self._run.stop_file.exists():
+            self._stop.ask(signal.SIGTERM)
+
+    def _cluster_change(self) -> str | None:
+        if self._nodes & self._cluster.leaving():
+            return _PREEMPTED
+        running = self._plan.degrees.workers
+        may_grow = (
+            self._stop.can_wait and self._plan.experiment.scaling.is_elastic and not self._cluster.resources.private
+        )
+        return (
+            _ROOM_TO_GROW
+            if may_grow and most_workers(self._plan, self._cluster.free(), running=running) > running
+            else None
+        )

@@ -1,0 +1,83 @@
+"""What `raytrain runs` and `raytrain status` tell, from the run's folder alone."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from raytrain.core.errors import InputError
+from raytrain.runs.folder import KILLED, Attempt, Result, RunFolder
+from raytrain.runs.record import latest_values, read_record
+
+
+@dataclass(frozen=True)
+class Row:
+    run: str
+    path: str
+    status: str
+    """`unreadable` if its files are damaged, or from a later raytrain."""
+    step: int = 0
+    max_steps: int | None = None
+    metrics: dict[str, float | None] | None = None
+    created: str = ""
+    error: str | None = None
+
+
+def row_of(run: RunFolder) -> Row:
+    try:
+        info, status = run.info(), run.status()
+        latest = latest_values(run.record_file, "step", "train/loss", "val/loss")
+    except (InputError, OSError) as error:
+        return Row(str(run), str(run.location), "unreadable", error=str(error))
+    step = latest.pop("step", None) or 0
+    return Row(str(run), str(run.location), status, step, info.get("max_steps"), latest, info["created"])
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    rank: int | None
+    attempt: int
+
+
+@dataclass(frozen=True)
+class Details:
+    result: Result
+    max_steps: int | None
+    writer: str | None
+    checkpoints: list[int]
+    best_checkpoint: int | None
+    start: dict[str, Any] | None
+    attempts: list[Attempt]
+    losses: list[tuple[int, float]]
+
+    @property
+    def failures(self) -> list[Failure]:
+        numbered = enumerate(self.attempts, start=1)
+        return [Failure(one["ended"] or "", one["rank"], number) for number, one in numbered if one["failed"]]
+
+    @property
+    def restarts(self) -> int:
+        return max(len(self.attempts) - 1, 0)
+
+    def document(self) -> dict[str, Any]:
+        told = {
+            name: getattr(self, name) for name in ("max_steps", "checkpoints", "best_checkpoint", "start", "restarts")
+        }
+        return asdict(self.result) | told | {"failures": [asdict(failure) for failure in self.failures]}
+
+
+def details_of(run: RunFolder) -> Details:
+    lines = read_record(run.record_file)
+    result, info, holder = run.result(lines), run.info(), run.claim.holder()
+    attempts = info["attempts"]
+    if attempts and (info["status"], result.status) == ("running", "failed"):
+        attempts[-1] |= {"ended": KILLED, "failed": True}
+    return Details(
+        result=result,
+        max_steps=info.get("max_steps"),
+        writer=str(holder) if holder else None,
+        checkpoints=run.checkpoints.steps(),
+        best_checkpoint=run.checkpoints.best(),
+        start=info.get("start"),
+        attempts=attempts,
+        losses=[(line["step"], line["train/loss"]) for line in lines if line.get("train/loss") is not None],
+    )

@@ -1,0 +1,93 @@
+"""A cluster of several nodes, which come and go."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from raytrain.core.quiet import quiet_environment
+from tests.support.command import raytrain_command, still_running, submitting
+from tests.support.experiments import ROOT, experiment, own, write
+from tests.support.ranks import outcome_of, train_on_ranks
+
+pytestmark = pytest.mark.ray
+
+SETTINGS = ["train.max_steps=400", "optimizer.lr=0.01", "checkpoint.every=5", "data.shuffle=true"]
+
+
+@pytest.fixture
+def order(monkeypatch):
+    """Gives orders to a cluster that has a head without CPUs."""
+    with tempfile.TemporaryDirectory(prefix="rt-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
+        for name, value in quiet_environment(cluster_home=Path(scratch, "home")).items():
+            monkeypatch.setenv(name, value)
+        command = [sys.executable, ROOT / "tests/support/nodes.py", scratch]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as cluster:
+
+            def give(words):
+                print(words, file=cluster.stdin, flush=True)
+                return next(line.split()[1] for line in cluster.stdout if line.startswith("done "))
+
+            monkeypatch.setenv("RAY_ADDRESS", give("address"))
+            yield give
+
+
+def in_training(driver, attempt):
+    driver.wait_for("Run      experiment/1", times=attempt)
+    steps = driver.said().count("\nstep ")
+    driver.wait_for("\nstep ", times=steps + 8)
+
+
+def test_an_elastic_run_shrinks_grows_and_heeds_a_notice_with_the_same_result(order):
+    order("add first 1")
+    order("add second 1")
+    Path("slow").touch()
+    with submitting(write(callbacks=[{"type": own("Gate")}]), *SETTINGS, "scaling.num_workers=[1,4]") as driver:
+        in_training(driver, attempt=1)
+        order("kill second")
+        in_training(driver, attempt=2)
+        order("add third 2")  # room for 3, which do not divide the batch
+        in_training(driver, attempt=3)
+        order("drain first")
+        order("drain third")
+        assert driver.status() == 143
+
+    outcome = outcome_of({"path": "runs/experiment/1"})
+    stopped_at = outcome.series("step")[-1]
+    order("add fourth 1")
+    Path("slow").unlink()
+    raytrain_command("submit", "experiment.yaml", *SETTINGS, "scaling.num_workers=[1,4]")
+
+    attempts = outcome.run.info()["attempts"]
+    assert [attempt["circumstances"]["workers"] for attempt in attempts] == [2, 1, 2, 1]
+    assert [attempt["failed"] for attempt in attempts] == [True, False, False, False]
+    assert attempts[-1]["from_step"] == stopped_at
+    assert outcome.series("step") == list(range(1, 401))
+    unbroken = train_on_ranks(experiment(*SETTINGS))
+    assert outcome.series("train/loss") == pytest.approx(unbroken.series("train/loss"), rel=1e-4)
+
+
+def test_a_fixed_run_waits_for_its_lost_node_and_its_workers_end_with_the_driver(order):
+    order("add first 1")
+    order("add second 1")
+    Path("slow").touch()
+    with submitting(write(callbacks=[{"type": own("Gate")}]), *SETTINGS, "parallel.pipeline=2") as driver:
+        in_training(driver, attempt=1)
+        order("kill first")
+        driver.wait_for("Waiting up to 600 s")
+        order("add third 1")
+        in_training(driver, attempt=2)
+        workers = [p for p in psutil.Process().children(recursive=True) if p.name().startswith("ray::RayTrain")]
+        driver.process.kill()
+    assert len(workers) == 2
+    assert still_running(workers) == []
+
+
+def test_storage_that_the_workers_do_not_see_fails_before_the_first_step(order):
+    order("add first 1")
+    done = raytrain_command("submit", write(), "storage=memory://the-drivers-own", status=2)
+    assert "storage: not all workers see" in done.stderr
+    assert "step 1/" not in done.stdout
