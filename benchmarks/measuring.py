@@ -25,5 +25,8 @@ def interleaved(contenders: dict[str, Callable[[], float]], rounds: int, unit: s
         for name, measure in contenders.items():
             results[name].append(measure())
     for name, values in results.items():
-        print(f"  {name:20} {statistics.median(values):10,.1f} {unit}  ({min(values):,.1f} to {max(values):,.1f})")
+        middle, least, most = (
+            f"{x:,.{2 if x < 10 else 1}f}" for x in (statistics.median(values), min(values), max(values))
+        )
+        print(f"  {name:20} {middle:>10} {unit}  ({least} to {most})", flush=True)
     return {name: statistics.median(values) for name, values in results.items()}

@@ -11,9 +11,9 @@ from typing import Any
 class Stopped(KeyboardInterrupt):
     """A signal has asked this process to end."""
 
-    def __init__(self, signal: int, result: Any = None) -> None:
+    def __init__(self, signal: int, result: Any = None, *, reason: str | None = None) -> None:
         super().__init__()
-        self.signal = signal
+        self.signal, self.reason = signal, reason
         self.result = result
         """Where the run stands, if one had begun."""
 

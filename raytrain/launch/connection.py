@@ -103,8 +103,18 @@ def attached_to(address: str) -> Iterator[None]:
 def _connect(address: str, **options: Any) -> None:
     import ray
 
-    with keeping_handler(signal.SIGTERM):  # Ray puts in one of its own, which exits
+    # Ray puts in a handler of its own, which exits, and takes `breakpoint()` over for good.
+    with keeping_handler(signal.SIGTERM), environment({"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")}):
         ray.init(address=address, **_NO_CHATTER, **options)
+    _ignore_error_broadcasts()
+
+
+def _ignore_error_broadcasts() -> None:
+    """Ray prints pages of a lost node's log, with no setting against it. The driver says what matters in a line."""
+    from ray._private.worker import global_worker
+
+    global_worker.threads_stopped.set()
+    global_worker.gcs_error_subscriber.close()
 
 
 def _check_reachable(address: str) -> None:

@@ -56,10 +56,10 @@ class Supervisor:
                 raise Stopped(self._stop.signal)
             if lost and not self._is_preempted():
                 self._count_failure(lost)
-            self._recorder.end_attempt(lost or self._pause or "")
             self._cluster.settle()
-            if self._pause == _PREEMPTED and not most_workers(self._plan, self._cluster.free()):
-                raise Stopped(signal.SIGTERM)
+            if self._is_preempted() and not most_workers(self._plan, self._cluster.free()):
+                raise Stopped(signal.SIGTERM, reason=_PREEMPTED)
+            self._recorder.end_attempt(lost or self._pause or "")
 
     def _attempt(self) -> WorkersLost | None:
         self._nodes, self._pause = set(), None

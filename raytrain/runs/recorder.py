@@ -134,8 +134,8 @@ def recording(plan: Plan, run: RunFolder, warn: Warn) -> Iterator[Recorder]:
             if explained is error:
                 raise
             raise explained from None
-        except BaseException:
-            recorder.finish("stopped", "It was told to stop.")
+        except BaseException as stop:
+            recorder.finish("stopped", getattr(stop, "reason", None) or "It was told to stop.")
             raise
         else:
             recorder.finish("finished", "It took the last step.")

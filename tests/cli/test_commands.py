@@ -15,6 +15,7 @@ import pytest
 import raytrain
 from tests.support.command import COMMAND, raytrain_command, still_running, submit
 from tests.support.experiments import own, regression, write
+from tests.support.ranks import outcome_of
 
 
 def test_init_writes_a_valid_file_and_overwrites_none():
@@ -57,6 +58,14 @@ def test_debug_stops_at_a_breakpoint_in_the_calling_process():
     done = raytrain_command("submit", file, "--debug", input="p ('at step', training.step)\nc\n")
     assert "('at step', 5)" in done.stdout
     assert "1 worker" in done.stdout
+
+
+def test_a_longer_file_prints_the_command_that_goes_on_from_the_shorter_run():
+    submit(write(), "--debug")
+    said = raytrain_command("submit", "experiment.yaml", "train.max_steps=7", "--debug").stdout
+    (command,) = [line.split() for line in said.splitlines() if "--from" in line]
+    longer = submit(*command[2:], "--debug")
+    assert (longer["run"], outcome_of(longer).series("step")) == ("experiment/3", [6, 7])
 
 
 def test_ui_serves_the_runs_and_ends_with_its_command():

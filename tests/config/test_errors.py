@@ -64,6 +64,8 @@ def test_all_errors_come_at_once_with_file_and_line():
             ["scaling.num_workers=3", "parallel.pipeline=2"],
             "3 workers cannot form data auto x pipeline 2 x tensor 1",
         ),
+        ("", ["scaling.num_workers=[4,2]"], "the least comes first. Use [2, 4]"),
+        ("", ["scaling.num_workers=[5,7]"], "no number of workers in [5, 7] can work"),
         ("", ["scaling.num_workers=3"], "8 samples cannot be divided among 3 data-parallel workers. Use 6 or 9"),
         ("", ["parallel.micro_batch_size=3"], "Use 1, 2 or 4, or auto"),
         ("", ["parallel.pipeline=2", "parallel.micro_batch_size=8"], "needs at least 2 microbatches"),

@@ -24,7 +24,8 @@ def order(monkeypatch):
     with tempfile.TemporaryDirectory(prefix="rt-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
         for name, value in quiet_environment(cluster_home=Path(scratch, "home")).items():
             monkeypatch.setenv(name, value)
-        command = [sys.executable, ROOT / "tests/support/nodes.py", scratch]
+        monkeypatch.setenv("RAY_TMPDIR", scratch)
+        command = [sys.executable, ROOT / "tests/support/nodes.py"]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as cluster:
 
             def give(words):
@@ -54,6 +55,7 @@ def test_an_elastic_run_shrinks_grows_and_heeds_a_notice_with_the_same_result(or
         order("drain first")
         order("drain third")
         assert driver.status() == 143
+    assert "raylet" not in driver.said()
 
     outcome = outcome_of({"path": "runs/experiment/1"})
     stopped_at = outcome.series("step")[-1]

@@ -4,9 +4,10 @@ import math
 import re
 
 import pytest
+import torch
 
 from tests.parallel.test_parity import LAYOUTS
-from tests.support.experiments import experiment, own
+from tests.support.experiments import experiment, own, regression
 from tests.support.parity import check, layout
 from tests.support.ranks import RankError, train_on_ranks
 from tests.support.reference import assert_matches, run_reference
@@ -38,6 +39,20 @@ def test_a_checkpoint_from_the_cpu_resumes_on_a_gpu():
         train_on_ranks(experiment(failing, "checkpoint.every=2"))
     resumed = train_on_ranks(experiment(ON_GPUS, "scaling.num_workers=1"), fresh=False)
     assert_matches(resumed, run_reference(experiment()))
+
+
+@pytest.mark.gpu
+def test_a_background_checkpoint_holds_the_weights_of_its_step():
+    saving = experiment(ON_GPUS, "scaling.num_workers=1", "checkpoint.every=3")
+    shorter = train_on_ranks(experiment("train.max_steps=3"))
+    torch.testing.assert_close(train_on_ranks(saving).tensors(step=3), shorter.tensors(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.gpu
+def test_a_nan_between_reports_is_named_by_its_own_step():
+    data = {"type": own("points_with_nan"), "args": {"rows": [8]}, "shuffle": False}
+    with pytest.raises(RankError, match="at step 2 the loss is nan"):
+        train_on_ranks(regression(ON_GPUS, "scaling.num_workers=1", "logging.every=4", data=data))
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ SMALL = {"object_store_memory": 100 << 20}
 QUICK_TO_MISS_A_NODE = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000}
 
 if __name__ == "__main__":
-    head = {"num_cpus": 0, "include_dashboard": False, "temp_dir": sys.argv[1], "_system_config": QUICK_TO_MISS_A_NODE}
+    head = {"num_cpus": 0, "include_dashboard": False, "_system_config": QUICK_TO_MISS_A_NODE}
     cluster, nodes = Cluster(initialize_head=True, head_node_args=head | SMALL), {}
     for line in sys.stdin:
         match line.split():

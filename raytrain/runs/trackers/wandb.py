@@ -14,7 +14,7 @@ from raytrain.runs.trackers.base import SERVER_PATIENCE_S, settings_of
 
 _EXIT_CODES = {"finished": 0, "failed": 1, "stopped": 255}
 _OFFLINE_STEP = "wandb_offline_step"
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "silent": True,
     "console": "off",
     "disable_git": True,
