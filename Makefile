@@ -24,6 +24,7 @@ bench: .venv/.installed
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.saving
 	$(BIN)/python -m benchmarks.resuming
+	$(BIN)/python -m benchmarks.sweep
 
 chaos: .venv/.installed
 	$(BIN)/python -m benchmarks.chaos

@@ -4,13 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raytrain.api import submit, verify
+    from raytrain.api import submit, trainable, verify
     from raytrain.config.loader import load
     from raytrain.config.problems import ExperimentError
     from raytrain.config.schema.experiment import Experiment
     from raytrain.core.errors import InputError, RaytrainError
     from raytrain.launch.outcomes import RunFailed
     from raytrain.runs.folder import Result
+    from raytrain.runs.sweeps.trials import SweepResult, Trial
 
 __all__ = [
     "Experiment",
@@ -19,8 +20,11 @@ __all__ = [
     "RaytrainError",
     "Result",
     "RunFailed",
+    "SweepResult",
+    "Trial",
     "load",
     "submit",
+    "trainable",
     "verify",
 ]
 
@@ -32,8 +36,11 @@ _HOMES = {
     "RaytrainError": "core.errors",
     "Result": "runs.folder",
     "RunFailed": "launch.outcomes",
+    "SweepResult": "runs.sweeps.trials",
+    "Trial": "runs.sweeps.trials",
     "load": "config.loader",
     "submit": "api",
+    "trainable": "api",
     "verify": "api",
 }
 

@@ -1,16 +1,19 @@
-"""`raytrain.submit` and `raytrain.verify`, which the command line calls too."""
+"""The functions that `import raytrain` offers. The command line calls them too."""
 
 import sys
 from contextlib import closing
 from typing import TYPE_CHECKING
 
 from raytrain.config.schema.experiment import Experiment
+from raytrain.config.sweep.variants import without_sweep
 from raytrain.launch.view import View
 from raytrain.runs.folder import Result
 from raytrain.runs.start import starting_from
+from raytrain.runs.sweeps.trials import SweepResult
 from raytrain.terminal.output import Output
 from raytrain.terminal.progress import TerminalView
-from raytrain.terminal.summary import result_rows
+from raytrain.terminal.summary import Rows, result_rows
+from raytrain.terminal.trials import TRIALS_SHOWN, SweepView, show_trials, sweep_rows
 from raytrain.terminal.verdict import show_verdict
 
 if TYPE_CHECKING:
@@ -31,34 +34,77 @@ def submit(
     `fresh` starts a new run even if one matches. `start_from` names the checkpoint of another run to begin with, as
     `RUN` or `RUN@STEP`, and `weights_only` takes no more of it. `debug` runs one rank in this process. `quiet` prints
     nothing. Raises `InputError` if the experiment cannot start, and `RunFailed` if its run fails.
+
+    An experiment with a `sweep` section gives a `SweepResult`, which has its `trials` and the `best` of them.
     """
     if not isinstance(experiment, Experiment):
         raise TypeError("raytrain.submit takes an Experiment. Read a file with raytrain.load(path) first.")
     experiment = starting_from(experiment, start_from, weights_only=weights_only)
 
+    if experiment.sweep and not debug:
+        return _submit_sweep(experiment, fresh=fresh, quiet=quiet)
+
     from raytrain.launch import submit as launch  # imports torch
 
+    output = Output(sys.stdout)
+    if experiment.sweep:
+        # Under the sweep's own name this run would become the latest, and hide the sweep from commands.
+        experiment = _one_of(experiment, output, quiet).model_copy(update={"name": f"{experiment.name[:94]}-debug"})
     if quiet:
         return launch.submit(experiment, View(), fresh=fresh, in_process=debug)
 
-    output = Output(sys.stdout)
     with closing(TerminalView(output, live=not debug)) as view:  # a live bar would draw over the debugger's prompt
         result = launch.submit(experiment, view, fresh=fresh, in_process=debug)
-    if result.sample:
-        output.labelled("Sample", "")
-        output.line(result.sample.strip("\n") + "\n", style="cyan")
-    for label, text in result_rows(result, experiment):
-        output.labelled(label, text)
+    _show(result, result_rows(result, experiment), output)
     return result
+
+
+def trainable(experiment: Experiment, *, metric: str = "val/loss") -> type:
+    """The experiment as a trainable for a `ray.tune.Tuner` of your own, whose `param_space` holds dotted keys.
+
+    It reports whenever `metric` is recorded, with the optimizer step as `step`. A `sweep` section plays no part.
+    """
+    from raytrain.launch.sweep.trainable import ExperimentTrainable  # imports torch and Ray
+
+    return type("raytrain", (ExperimentTrainable,), {"settings": experiment.spelled(), "metric": metric})
 
 
 def verify(experiment: Experiment, *, steps: int = 3, quiet: bool = False) -> "Verdict":
     """Take an experiment's first steps on its layout and in one plain process, and return how far they differ."""
     from raytrain.launch import verify as launch  # imports torch
 
+    output = Output(sys.stdout)
+    if experiment.sweep:
+        experiment = _one_of(experiment, output, quiet)
     if quiet:
         return launch.verify(experiment, View(), steps)
-    output = Output(sys.stdout)
     verdict = launch.verify(experiment, TerminalView(output, live=False), steps)
     show_verdict(verdict, output)
     return verdict
+
+
+def _submit_sweep(experiment: Experiment, *, fresh: bool, quiet: bool) -> SweepResult:
+    from raytrain.launch.sweep.submit import submit_sweep  # imports torch
+
+    if quiet:
+        return submit_sweep(experiment, View(), fresh=fresh)
+    output = Output(sys.stdout)
+    with closing(SweepView(output)) as view:
+        result = submit_sweep(experiment, view, fresh=fresh)
+    show_trials(result, output, most=TRIALS_SHOWN)
+    _show(result, sweep_rows(result, experiment), output)
+    return result
+
+
+def _one_of(sweep: Experiment, output: Output, quiet: bool) -> Experiment:
+    if not quiet:
+        output.line("This takes one experiment, without the sweep. `sweep=null` and overrides choose its values.")
+    return without_sweep(sweep)
+
+
+def _show(result: Result, rows: Rows, output: Output) -> None:
+    if result.sample:
+        output.labelled("Sample", "")
+        output.line(result.sample.strip("\n") + "\n", style="cyan")
+    for label, text in rows:
+        output.labelled(label, text)

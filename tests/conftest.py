@@ -9,6 +9,7 @@ from raytrain.core.quiet import loopback_interface, quiet_environment
 pytest.register_assert_rewrite("tests.support")
 
 os.environ.update(quiet_environment(), GLOO_SOCKET_IFNAME=loopback_interface(), HF_HUB_OFFLINE="1")
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray reads it on import, which some tests do before any cluster
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "RAYTRAIN_JOB_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT"):
     os.environ.pop(name, None)
 torch.set_num_threads(1)

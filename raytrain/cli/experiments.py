@@ -16,6 +16,7 @@ from raytrain.config.loader import load, missing_data
 from raytrain.config.reference import json_schema, key_reference
 from raytrain.core.errors import InputError
 from raytrain.terminal.output import Output
+from raytrain.terminal.trials import describe_search
 
 
 def submit(
@@ -28,7 +29,7 @@ def submit(
     debug: Annotated[bool, typer.Option("--debug", help="Run one rank in this process, for breakpoint().")] = False,
     as_json: Json = False,
 ) -> None:
-    """Train an experiment, or go on with its unfinished run.
+    """Train an experiment or run its sweep, going on from where it has stopped.
 
     Example: raytrain submit experiment.yaml optimizer.lr=3e-4 parallel.pipeline=2
     """
@@ -72,7 +73,8 @@ def validate(
         if show:
             sys.stdout.write(yaml12.dump(experiment.public()))
         else:
-            Output(sys.stdout).line(f"{experiment.public()['name']} is valid.")
+            search = f": {describe_search(experiment)}" if experiment.sweep else ""
+            Output(sys.stdout).line(f"{experiment.public()['name']} is valid{search}.")
         emit(experiment.public())
 
 

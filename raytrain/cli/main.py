@@ -15,6 +15,7 @@ for command in (
     experiments.verify,
     runs.runs,
     runs.status,
+    runs.trials,
     runs.logs,
     runs.stop,
     runs.sync,

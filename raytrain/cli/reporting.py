@@ -13,6 +13,8 @@ import typer
 from raytrain.config.problems import ExperimentError
 from raytrain.core.errors import RaytrainError
 from raytrain.core.secrets import mask_credentials
+from raytrain.runs.folder import Result
+from raytrain.runs.sweeps.trials import SweepResult
 from raytrain.terminal.output import Output
 
 Files = Annotated[
@@ -36,8 +38,7 @@ def reporting(as_json: bool = False) -> Iterator[Callable[[Any], None]]:
             yield emit
     except KeyboardInterrupt as interrupt:
         result = getattr(interrupt, "result", None)
-        resumption = "The same command goes on from its last checkpoint."
-        errors.line(f"Stopped {result.run} at step {result.step:,}. {resumption}" if result else "Stopped.")
+        errors.line(_stopped(result))
         emit(asdict(result) if result else {"status": "stopped"})
         raise typer.Exit(128 + getattr(interrupt, "signal", signal.SIGINT)) from None
     except (RaytrainError, OSError) as error:
@@ -48,6 +49,14 @@ def reporting(as_json: bool = False) -> Iterator[Callable[[Any], None]]:
             errors.labelled("Folder", result.path)
         emit({**(asdict(result) if result else {}), "error": message, **_problems(error)})
         raise typer.Exit(getattr(error, "exit_status", 1)) from None
+
+
+def _stopped(result: Result | None) -> str:
+    if isinstance(result, SweepResult):
+        done = sum(trial.is_settled for trial in result.trials)
+        return f"Stopped {result.run} with {done:,} of {result.planned_trials:,} trials done. The same command goes on."
+    resumption = "The same command goes on from its last checkpoint."
+    return f"Stopped {result.run} at step {result.step:,}. {resumption}" if result else "Stopped."
 
 
 def _is_list(error: Exception) -> bool:

@@ -7,15 +7,18 @@ from typing import Annotated
 import typer
 
 from raytrain.cli.reporting import Json, reporting
+from raytrain.core.errors import InputError
 from raytrain.core.secrets import mask_credentials
 from raytrain.core.storage import Location
 from raytrain.core.text import counted
 from raytrain.runs import watching
 from raytrain.runs.lookup import all_runs, locate_run
 from raytrain.runs.overview import details_of, row_of
+from raytrain.runs.sweeps.trials import sweep_result
 from raytrain.runs.sync import sync_trackers
 from raytrain.terminal.output import Output
 from raytrain.terminal.runs import show_details, show_rows
+from raytrain.terminal.trials import show_sweep, show_trials, write_csv
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A name for its latest run, name/number, or a run's path.")]
 Storage = Annotated[str, typer.Option(help="The folder or URI that holds the runs.")]
@@ -38,9 +41,34 @@ def status(run: Run, storage: Storage = "runs", as_json: Json = False) -> None:
     Example: raytrain status shakespeare/2
     """
     with reporting(as_json) as emit:
-        details = details_of(locate_run(run, Location(storage)))
-        show_details(details, Output(sys.stdout))
-        emit(details.document())
+        folder, output = locate_run(run, Location(storage)), Output(sys.stdout)
+        if folder.is_sweep():
+            show_sweep(result := sweep_result(folder), folder.reason(), output)
+            emit(asdict(result))
+        else:
+            show_details(details := details_of(folder), output)
+            emit(details.document())
+
+
+def trials(
+    run: Run,
+    storage: Storage = "runs",
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print comma-separated values.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Rank a sweep's trials, the best first.
+
+    Example: raytrain trials sweep-lr --csv > trials.csv
+    """
+    with reporting(as_json) as emit:
+        if as_csv and as_json:
+            raise InputError("--csv and --json both write to stdout. Choose one.")
+        result = sweep_result(locate_run(run, Location(storage)))
+        if as_csv:
+            write_csv(result, sys.stdout)
+        else:
+            show_trials(result, Output(sys.stdout))
+        emit(asdict(result))
 
 
 def logs(
@@ -78,7 +106,8 @@ def stop(
             output.line(f"{folder} will finish its step, save and exit.")
             if wait:
                 watching.wait_for_end(folder)
-                output.line(f"It has {folder.status()}, at step {row_of(folder).step:,}.")
+                step = "" if folder.is_sweep() else f", at step {row_of(folder).step:,}"
+                output.line(f"It has {folder.status()}{step}.")
         emit(asdict(row_of(folder)))
 
 
@@ -95,9 +124,9 @@ def sync(
     Example: raytrain sync shakespeare tracking.mlflow.tracking_uri=http://mlflow:5000
     """
     with reporting(as_json) as emit:
-        folder, outcomes = locate_run(run, Location(storage)), []
-        for outcome in sync_trackers(folder, overrides or []):
-            outcomes.append(outcome)
+        folder = locate_run(run, Location(storage))
+        outcomes = sync_trackers(folder, overrides or [])
+        for outcome in outcomes:
             if outcome.error:
                 Output(sys.stderr).error(f"{outcome.tracker} cannot be written to: {outcome.error}")
             else:

@@ -6,11 +6,12 @@ A value that depends on the environment keeps its spelling beside it, so that it
 import os
 import re
 import sysconfig
+from collections.abc import Sequence
 from dataclasses import replace
 
 from raytrain.config import yaml12
 from raytrain.config.problems import ExperimentError, Problem
-from raytrain.config.tree import KeyPath, Node, dotted, undotted
+from raytrain.config.tree import KeyPath, Node, dotted, escaped, overlap, undotted
 from raytrain.core.text import did_you_mean
 
 _PLACEHOLDER = re.compile(r"(\\\$\{|\$\{[^{}]*\}|\$\{)")
@@ -21,7 +22,9 @@ class _UnresolvableError(Exception):
 
 
 class Interpolator:
-    def __init__(self, tree: Node, problems: list[Problem]) -> None:
+    def __init__(self, tree: Node, problems: list[Problem], deferred: Sequence[KeyPath] = ()) -> None:
+        """References to the `deferred` keys stay as they are written."""
+        self._deferred = deferred
         self.environment: dict[str, str] = {}
         """The variables that were read."""
         self.failed: set[KeyPath] = set()
@@ -60,7 +63,7 @@ class Interpolator:
         texts = [part.text or str(part.value) for part in parts]
         if sum(map(len, texts)) > yaml12.MAX_BYTES:
             raise ExperimentError([Problem(node.origin, "", "interpolation expands too far. Simplify it.")])
-        spellings = [part.template or text.replace("${", "\\${") for part, text in zip(parts, texts, strict=True)]
+        spellings = [part.template or escaped(text) for part, text in zip(parts, texts, strict=True)]
         template = "".join(spellings) if any(part.template for part in parts) else None
         return Node("".join(texts), node.origin, template=template)
 
@@ -71,6 +74,8 @@ class Interpolator:
             return Node("${" if written == "\\${" else written, node.origin)
         expression = written[2:-1].strip()
         kind, colon, argument = expression.partition(":")
+        if not colon and any(overlap(undotted(expression), path) for path in self._deferred):
+            return Node(written, node.origin, template=written)
         if not colon:
             return self._reference(undotted(expression))
         if kind == "env":

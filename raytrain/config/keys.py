@@ -61,6 +61,8 @@ def describe(schema: dict[str, Any]) -> str:
 
 
 def _alternatives(schema: dict[str, Any]) -> list[str]:
+    if not schema:
+        return ["any value"]
     if options := schema.get("anyOf") or schema.get("oneOf"):
         return [words for option in options for words in _alternatives(option)]
     if "const" in schema or "enum" in schema:

@@ -12,6 +12,7 @@ from raytrain.core.errors import InputError
 from raytrain.core.text import did_you_mean, read_chunks
 
 MAX_FILES = 64
+COMMAND_LINE = "command line"
 
 
 class Layers:
@@ -62,7 +63,7 @@ class Layers:
 
     def overrides(self, overrides: Sequence[str]) -> Node:
         """All overrides form one layer, so that their order around a change of `type` does not matter."""
-        origin = Origin("command line", None, Path.cwd())
+        origin = Origin(COMMAND_LINE, None, Path.cwd())
         layer = Node({}, origin)
         seen = set()
         for override in overrides:
@@ -77,13 +78,18 @@ class Layers:
             # Only brackets and quotes are YAML here, so that `*.txt`, `a: b` and `#1` stay text.
             is_yaml = text.startswith(("[", "{", "'", '"'))
             node = yaml12.parse(text, origin, self._problems) if is_yaml else yaml12.scalar(text, origin)
-            for part in reversed(path):
-                node = Node({part: node}, origin)
-            layer = merge(layer, node)
+            layer = merge(layer, layer_at(path, node))
         return layer
 
     def _refuse(self, origin: Origin | None, key: str, message: str) -> NoReturn:
         raise ExperimentError([*self._problems, Problem(origin, key, message)])
+
+
+def layer_at(path: KeyPath, node: Node) -> Node:
+    """A tree that sets nothing but this."""
+    for part in reversed(path):
+        node = Node({part: node}, node.origin)
+    return node
 
 
 def merge(base: Node, later: Node, path: KeyPath = ()) -> Node:

@@ -104,6 +104,8 @@ class Plan:
     """What the `auto` values were chosen for. While these stay the same, a resumed run keeps its choices."""
     start: Start | None = None
     dropout: bool = True
+    judged_by: str | None = None
+    """The metric by which a sweep's scheduler may stop this run. A step that records it waits for the verdict."""
 
     @property
     def microbatches(self) -> int:

@@ -45,10 +45,21 @@ _RENAMED = {
     "storage": "output_dir out_dir storage_path dump_folder",
     "name": "run_name",
     "start_from": "resume_from_checkpoint resume_from init_from initial_load_path",
+    "sweep": "hyperopt tune tune_config",
     "tracking": "report_to",
     "tracking.wandb.project": "wandb_project",
 }
 OUR_KEY = {theirs: ours for ours, spellings in _RENAMED.items() for theirs in spellings.split()}
+_RENAMED_IN_SWEEP = {
+    "sweep.parameters": "param_space search_space space params",
+    "sweep.num_samples": "n_trials num_trials max_trials run_cap",
+    "sweep.time_budget": "time_budget_s timeout",
+    "sweep.mode": "goal direction",
+    "sweep.search": "search_alg method sampler",
+    "sweep.scheduler": "pruner early_terminate",
+    "train.max_steps": "max_t",
+}
+OUR_SWEEP_KEY = {theirs: ours for ours, spellings in _RENAMED_IN_SWEEP.items() for theirs in spellings.split()}
 
 _ACCUMULATION = (
     "Set `train.global_batch_size` to the samples in one optimizer step, and `parallel.micro_batch_size` if memory is "

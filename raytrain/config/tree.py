@@ -16,6 +16,16 @@ def undotted(key: str) -> KeyPath:
     return tuple(int(part) if part.isdecimal() and len(part) < 10 else part for part in key.split("."))
 
 
+def overlap(one: KeyPath, other: KeyPath) -> bool:
+    """Whether they are the same key, or one lies within the other."""
+    return one[: len(other)] == other[: len(one)]
+
+
+def escaped(value: Any) -> Any:
+    """A value as it must be written so that interpolation leaves it alone."""
+    return value.replace("${", "\\${") if isinstance(value, str) else value
+
+
 def flatten(value: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:
     """The values within nested mappings, by their path."""
     if not isinstance(value, dict) or not value:
@@ -42,7 +52,7 @@ class Node:
     text: str | None = None
     """The spelling of an unquoted number or boolean, for keys that want text."""
     template: str | None = None
-    """The spelling of a value that depends on the environment."""
+    """The spelling of a value that depends on the environment, or on a swept key."""
 
     def children(self) -> dict[Any, "Node"]:
         if isinstance(self.value, list):
@@ -78,6 +88,12 @@ class Node:
             yield path, self
         for key, child in self.children().items():
             yield from child.leaves((*path, key))
+
+    def spelled(self) -> "Node":
+        """A resolved tree as it must be written to resolve in the same way again."""
+        if isinstance(self.value, dict | list):
+            return self.with_children({key: child.spelled() for key, child in self.children().items()})
+        return Node(self.template, self.origin) if self.template else replace(self, value=escaped(self.value))
 
     def plain(self) -> Any:
         if isinstance(self.value, dict):

@@ -1,5 +1,6 @@
 """Checking a tree against the schema, and saying in the user's terms what does not fit."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from raytrain.config.keys import Key, all_keys, key_at
 from raytrain.config.problems import Problem
 from raytrain.config.schema.base import USER_CODE, UserCode, sections_of, type_name
 from raytrain.config.schema.experiment import Experiment
-from raytrain.config.spellings import ADVICE, OUR_KEY
+from raytrain.config.spellings import ADVICE, OUR_KEY, OUR_SWEEP_KEY
 from raytrain.config.tree import KeyPath, Node, dotted
 from raytrain.core.text import did_you_mean, listed, nearest
 
@@ -25,7 +26,7 @@ class Validation:
     """Keys whose value in `sections` may not be what the user meant."""
 
 
-def validate(tree: Node, already_reported: set[KeyPath]) -> Validation:
+def validate(tree: Node, already_reported: Collection[KeyPath]) -> Validation:
     try:
         experiment = Experiment.model_validate(tree.plain())
         return Validation(dict(experiment), experiment)
@@ -55,6 +56,12 @@ def validate(tree: Node, already_reported: set[KeyPath]) -> Validation:
     return result
 
 
+def validate_section(name: str, tree: Node, already_reported: Collection[KeyPath] = ()) -> tuple[Any, list[Problem]]:
+    """One section by itself, or None if it cannot be made out."""
+    checked = validate(tree.with_children({name: tree.closest((name,))}), already_reported)
+    return checked.sections.get(name), [problem for problem in checked.problems if problem.key.startswith(name)]
+
+
 def _as_spelled(tree: Node, errors: list[ErrorDetails]) -> Node:
     """Take `name: 2024` as text and `max_tokens: 1e9` as a whole number, since that is what these keys want."""
     values = tree.plain()
@@ -65,13 +72,14 @@ def _as_spelled(tree: Node, errors: list[ErrorDetails]) -> Node:
             continue
         if detail["type"] == "string_type" and "number" not in key.accepts():
             tree = tree.edited(path, replace(node, value=node.text, text=None))
-        elif detail["type"] == "int_type" and "e" in node.text.lower() and _is_whole(node.value):
+        elif detail["type"] == "int_type" and _is_whole(node.value):
             tree = tree.edited(path, replace(node, value=int(node.value), text=None))
     return tree
 
 
 def _is_whole(value: Any) -> bool:
-    return isinstance(value, float) and value.is_integer()
+    """Where a key takes steps or a fraction, 1.0 would be mistaken for one step."""
+    return isinstance(value, float) and value.is_integer() and value > 1
 
 
 def _written_path(detail: ErrorDetails, values: Any) -> KeyPath:
@@ -93,8 +101,8 @@ def _explain(key: Key, detail: ErrorDetails, tree: Node, meant: str | None) -> P
         return Problem(node.origin, name, f"this key is required. {_example(key)}")
     if detail["type"] == "union_tag_invalid":
         stated = node.closest(("type",))
-        types = [name for name in map(type_name, sections_of(key.field)) if name != USER_CODE]
-        mend = f"Use {listed([*(f'`{name}`' for name in types), 'your own code as `file.py:name`'])}."
+        types = list(map(type_name, sections_of(key.field)))
+        mend = f"Use {listed('your own code as `file.py:name`' if one == USER_CODE else f'`{one}`' for one in types)}."
         return Problem(
             stated.origin,
             f"{name}.type",
@@ -147,6 +155,8 @@ def _meant_key(key: Key) -> str | None:
         return "parallel.micro_batch_size"
     if name == "num_workers" and parent == ("data",):
         return "data.workers"
+    if parent[:1] == ("sweep",):
+        return OUR_SWEEP_KEY.get(name) or _sibling(key)
     if name in OUR_KEY:
         return OUR_KEY[name]
     known = {dotted(other.path): other for other in all_keys()}
@@ -154,14 +164,18 @@ def _meant_key(key: Key) -> str | None:
         return name
     if dotted(key.path) in known:
         return None  # a key of this section's other types
-    if sibling := nearest(name, key.section.model_fields, cutoff=0.75):
-        return dotted((*parent, sibling))
+    if sibling := _sibling(key, cutoff=0.75):
+        return sibling
     if moved := next((path for path, other in known.items() if other.path[-1] == name), None):
         return moved
     if theirs := nearest(name, OUR_KEY, cutoff=0.85):
         return OUR_KEY[theirs]
-    sibling = nearest(name, key.section.model_fields)
-    return dotted((*parent, sibling)) if sibling else None
+    return _sibling(key)
+
+
+def _sibling(key: Key, cutoff: float = 0.6) -> str | None:
+    name = nearest(str(key.path[-1]), key.section.model_fields, cutoff)
+    return dotted((*key.path[:-1], name)) if name else None
 
 
 def _mend_unknown(key: Key, meant: str | None) -> str:

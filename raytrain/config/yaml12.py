@@ -7,6 +7,7 @@ text, and it accepts repeated keys. So the values are built here, from its event
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
@@ -63,6 +64,11 @@ def parse(text: str, origin: Origin, problems: list[Problem]) -> Node:
     except (ValueError, OverflowError):
         line, message = 1, "not valid YAML: a quoted string has an escape that is no character. Use single quotes."
     raise ExperimentError([*problems, Problem(_at_line(origin, line), "", message)])
+
+
+def read_plain(text: str, file: str) -> Any:
+    """The values of a file that raytrain has written."""
+    return parse(text, Origin(file, 1, Path()), []).plain()
 
 
 def _syntax_mend(text: str, line: int, error: yaml.MarkedYAMLError) -> str:

@@ -19,6 +19,10 @@ class InputError(RaytrainError):
     exit_status = 2
 
 
+class Mishap(RaytrainError):
+    """A fault of the machines and not of the experiment, so a later submit may do better."""
+
+
 def user_traceback(error: BaseException) -> str:
     """Format an exception from the user's first frame on, or whole if their code played no part."""
     frames = traceback.extract_tb(error.__traceback__)

@@ -46,10 +46,12 @@ Send = Callable[[Event], None]
 
 @dataclass(frozen=True)
 class Link:
-    """A rank's way to the driver. None of these waits."""
+    """A rank's way to the driver. Only `await_verdict` waits."""
 
     send: Send
     wants_stop: Callable[[], bool] = lambda: False
     """Whether the driver has asked the ranks to save and end."""
     advance: Callable[[int], None] = lambda _step: None
     """Say that this rank is not stuck: it has finished a step, or a batch of that step's evaluation."""
+    await_verdict: Callable[[], bool] = lambda: False
+    """`wants_stop`, once the driver has seen all that was sent."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 # A password may hold "/" and "@", so after "user:" everything up to the last "@" is masked.
 _USERINFO = re.compile(r"(?<=://)(?:[^\s:/@]{0,256}:[^\s]{0,2048}|[^\s/]{1,2048})@")
@@ -15,6 +16,15 @@ def mask_credentials(text: str) -> str:
     if "://" not in text:
         return text
     return _QUERY_SECRET.sub(r"\1***", _USERINFO.sub("***@", text))
+
+
+def masked(value: Any) -> Any:
+    """Mask the credentials in all text within mappings and lists."""
+    if isinstance(value, dict):
+        return {key: masked(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [masked(item) for item in value]
+    return mask_credentials(value) if isinstance(value, str) else value
 
 
 def redact(text: str, environment: Mapping[str, str]) -> str:

@@ -24,6 +24,8 @@ class StopRequest:
     """What has asked for a stop."""
     can_wait: bool = False
     """Whether there is work to save, by someone who looks at `signal`."""
+    reason: str | None = None
+    """For the run's record, if it is more than that someone asked."""
 
     def ask(self, number: int) -> None:
         """Only Ctrl-C grows impatient: a supervisor may well send one SIGTERM to the process and one to its group."""

@@ -3,6 +3,7 @@
 import codecs
 import difflib
 import io
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -69,6 +70,17 @@ def _plain(word: str) -> str:
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     match = nearest(word, choices)
     return f" Did you mean `{match}`?" if match else ""
+
+
+def brief(value: object) -> str:
+    """A setting's value on one short line."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {brief(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(brief, value))}]"
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

@@ -9,7 +9,7 @@ from raytrain.engine.callbacks import Callbacks, user_callbacks
 from raytrain.engine.checkpoints.resuming import resume
 from raytrain.engine.checkpoints.saving import SaveOrStop, Saver
 from raytrain.engine.evaluation import Evaluation
-from raytrain.engine.metrics import PublishMetrics, StepMetrics, SystemMetrics
+from raytrain.engine.metrics import PublishForVerdict, PublishMetrics, StepMetrics, SystemMetrics
 from raytrain.engine.step import compute_gradients, update_weights
 from raytrain.engine.training import Training, set_up
 from raytrain.runs.folder import RunFolder
@@ -23,7 +23,8 @@ def train(plan: Plan, run: RunFolder, link: Link) -> Training:
     own = user_callbacks(plan.experiment)
     saver = Saver(training, run, own)
     measures = [StepMetrics(), SystemMetrics(), Evaluation()]
-    callbacks = Callbacks([SaveOrStop(training, saver), *measures, *own, PublishMetrics(), saver])
+    publisher = PublishForVerdict(training) if plan.judged_by else PublishMetrics()
+    callbacks = Callbacks([SaveOrStop(training, saver), *measures, *own, publisher, saver])
 
     resume(training, run, own)
     training.link.send(Started(training.step))

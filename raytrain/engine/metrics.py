@@ -4,6 +4,7 @@ import logging
 import time
 
 import psutil
+import torch
 
 from raytrain.core import devices
 from raytrain.core.events import Metrics
@@ -84,3 +85,18 @@ class PublishMetrics:
             training.metrics = {}
 
     on_train_start = on_train_end = on_step_end
+
+
+class PublishForVerdict(PublishMetrics):
+    """A sweep's scheduler stops a trial on the very step that it judges, so that a sweep can be repeated."""
+
+    def __init__(self, training: Training) -> None:
+        self._voters = training.mesh.hosts()
+
+    def on_step_end(self, training: Training) -> None:
+        is_judged = training.rank == 0 and training.plan.judged_by in training.metrics
+        super().on_step_end(training)
+        if training.reports and training.step < training.max_steps:
+            vote = torch.tensor(is_judged and training.link.await_verdict(), dtype=torch.int32)
+            training.stops |= bool(self._voters.sum(vote))
+            training.saves |= training.stops

@@ -11,6 +11,7 @@ from raytrain.config.plan import Plan
 from raytrain.core import devices
 from raytrain.core.errors import RaytrainError
 from raytrain.core.events import Link
+from raytrain.core.quiet import environment
 from raytrain.launch import connection
 from raytrain.launch.debug import run_in_process
 from raytrain.launch.work import Work
@@ -19,6 +20,7 @@ from raytrain.runs.folder import RunFolder
 
 _REPORTS_LAG_S = 1.0
 """How far the nodes' reports of their free resources may be behind."""
+_OWN_WATCH = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}  # the driver looks out for notices itself
 
 
 class Cluster:
@@ -26,6 +28,9 @@ class Cluster:
 
     def __init__(self) -> None:
         self.resources = this_machine()
+
+    def connect(self) -> None:
+        """Be ready for several threads to launch at once."""
 
     def free(self) -> Resources:
         """What more workers could have now."""
@@ -50,6 +55,9 @@ class _PrivateCluster(Cluster):
         super().__init__()
         cpus, gpus = (int(self.resources.total(name)) for name in ("CPU", "GPU"))
         self._scratch: Callable[[], Path] = cache(lambda: lifetime.enter_context(connection.local_cluster(cpus, gpus)))
+
+    def connect(self) -> None:
+        self._scratch()
 
     def launch(self, work: Work, plan: Plan, run: RunFolder, link: Link) -> None:
         scratch = self._scratch()
@@ -91,6 +99,7 @@ class _RunningCluster(Cluster):
 @contextmanager
 def open_cluster(*, in_process: bool) -> Iterator[Cluster]:
     with ExitStack() as lifetime:
+        lifetime.enter_context(environment(_OWN_WATCH))
         if in_process:
             yield Cluster()
         elif address := connection.running_cluster_address():
@@ -104,7 +113,9 @@ def _describe_a_worker(gpu: bool) -> devices.Hardware:
     """The driver may sit on a node of another kind."""
     import ray
 
-    probe = ray.remote(num_cpus=0 if gpu else 0.001, num_gpus=0.001 if gpu else 0)(devices.describe_hardware)
+    a_little = {"num_cpus": 0, "num_gpus": 0.001} if gpu else {"num_cpus": 0.001}
+    # Not within the placement group of a driver that is itself a Tune trial.
+    probe = ray.remote(**a_little, scheduling_strategy="DEFAULT")(devices.describe_hardware)
     try:
         return ray.get(probe.remote(gpu), timeout=60)
     except ray.exceptions.GetTimeoutError:

@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 from raytrain.config.plan import Plan
 from raytrain.core import devices
-from raytrain.core.errors import InputError, RaytrainError, user_traceback
+from raytrain.core.errors import InputError, Mishap, RaytrainError, user_traceback
 from raytrain.core.text import listed
 from raytrain.launch.mailbox import Stall
 
@@ -21,8 +21,12 @@ _RAYS_MEMORY_KILL = re.compile(r"OutOfMemoryError|running low on memory")
 _RANKS_NAMED, _STACKS_SHOWN = 8, 3
 
 
-class WorkersLost(RaytrainError):
+class WorkersLost(Mishap):
     """A process or a node has died, through no fault that would repeat."""
+
+
+class NoPlace(WorkersLost):
+    """The workers never got their resources."""
 
 
 class RankFailure(Exception):
@@ -77,7 +81,7 @@ def explain_start(report: str, plan: Plan) -> RaytrainError:
     if _RAYS_MEMORY_KILL.search(report):
         return RaytrainError(f"A machine ran out of memory while the workers started.\n{memory_advice(plan)}")
     if re.search(r"startup timed out", report):
-        return WorkersLost("The cluster found no place for the workers.")
+        return NoPlace("The cluster found no place for the workers.")
     if re.search(r"actor (died|is dead|is temporarily unavailable)|failed to initialize", report) or _LOST_PEER.search(
         report
     ):

@@ -19,9 +19,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrain.config.plan import Plan
 from raytrain.core import devices
-from raytrain.core.errors import RaytrainError
+from raytrain.core.errors import Mishap, RaytrainError
 from raytrain.core.events import Link
-from raytrain.core.quiet import environment
 from raytrain.core.storage import Location
 from raytrain.launch import failures
 from raytrain.launch.mailbox import Mailbox, Stall
@@ -30,8 +29,7 @@ from raytrain.launch.work import Work
 from raytrain.launch.worker import run_rank, unshared_storage
 from raytrain.runs.folder import RunFolder
 
-_POLL_EVERY_S = 0.25
-_OWN_WATCH = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}  # the driver looks out for notices itself
+_POLL_EVERY_S, _POLL_FOR_VERDICTS_EVERY_S = 0.25, 0.05
 
 
 class Job:
@@ -50,15 +48,15 @@ class Job:
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
             mailbox = ray.remote(num_cpus=0, scheduling_strategy=here)(Mailbox).remote()
             stack.callback(ray.kill, mailbox)
-            stack.enter_context(environment(_OWN_WATCH))
             try:
                 self._follow(_fit_in_thread(self._trainer(mailbox, folder)), mailbox, link)
             except ray.exceptions.RayError as error:
-                raise RaytrainError(f"The Ray cluster failed: {error}\nSubmit the same file again to resume.") from None
+                raise Mishap(f"The Ray cluster failed: {error}\nSubmit the same file again to resume.") from None
 
     def _follow(self, outcome: Future[TrainingFailedError | None], mailbox: Any, link: Link) -> None:
+        period = _POLL_FOR_VERDICTS_EVERY_S if self._plan.judged_by else _POLL_EVERY_S
         while True:
-            has_ended = wait([outcome], _POLL_EVERY_S).done
+            has_ended = wait([outcome], period).done
             events, stalls = ray.get(mailbox.collect.remote(link.wants_stop()))
             for event in events:
                 link.send(event)

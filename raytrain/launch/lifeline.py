@@ -21,6 +21,7 @@ from raytrain.launch.mailbox import Stall
 log = logging.getLogger(__name__)
 
 _RANK_0_CALLS_EVERY_S, _OTHERS_CALL_EVERY_S = 0.25, 2.0
+_VERDICT_EVERY_S = 0.02
 # A rank that waits for the others does so in a collective call, in a backward pass, or on reading a GPU's result.
 _WAITING_PLACES = re.compile(r"/torch/(distributed|autograd|nn/parallel)/|/raytrain/(parallel|engine)/")
 
@@ -37,7 +38,7 @@ class _Lifeline:
         self._thread.start()
 
     def link(self) -> Link:
-        return Link(self._send, lambda: self._wants_stop, self._advance)
+        return Link(self._send, lambda: self._wants_stop, self._advance, self._await_verdict)
 
     def close(self) -> None:
         self._closed.set()
@@ -48,6 +49,11 @@ class _Lifeline:
 
     def _send(self, event: Event) -> None:
         self._last_post = self._mailbox.post.remote(event)
+
+    def _await_verdict(self) -> bool:
+        while (verdict := ray.get(self._mailbox.verdict.remote())) is None:
+            time.sleep(_VERDICT_EVERY_S)
+        return verdict
 
     def _advance(self, step: int) -> None:
         self._progress = (time.monotonic(), step)

@@ -23,9 +23,15 @@ class Mailbox:
         self._events: list[Event] = []
         self._stalls: dict[int, Stall] = {}
         self._wants_stop = False
+        self._is_caught_up = True
 
     def post(self, event: Event) -> None:
         self._events.append(event)
+        self._is_caught_up = False
+
+    def verdict(self) -> bool | None:
+        """Whether the driver wants a stop. None until it has come back for more, having handled all that was posted."""
+        return self._wants_stop if self._is_caught_up else None
 
     def call_in(self, rank: int, stall: Stall | None) -> bool:
         """Gives whether the driver wants a stop."""
@@ -38,4 +44,5 @@ class Mailbox:
     def collect(self, wants_stop: bool) -> tuple[list[Event], dict[int, Stall]]:
         self._wants_stop |= wants_stop
         events, self._events = self._events, []
+        self._is_caught_up = not events
         return events, self._stalls

@@ -16,14 +16,21 @@ from raytrain.data.prepare import prepare_data
 
 
 @contextmanager
-def prepared(experiment: Experiment) -> Iterator[tuple[DataSummary, StopRequest]]:
-    """Check the experiment and get its data ready. Within the block nothing calls outside, and signals ask to stop."""
+def prepared(experiment: Experiment, stop: StopRequest | None = None) -> Iterator[tuple[DataSummary, StopRequest]]:
+    """Check the experiment, and get its data ready `quietly`."""
     check(experiment)
-    _check_folders(experiment)
-    with environment(quiet_environment()), stopping_on_signals() as stop:
+    with quietly(experiment, stop) as stop:
         with working_in(experiment.working_dir):
             data = prepare_data(experiment)
         yield data, stop
+
+
+@contextmanager
+def quietly(experiment: Experiment, stop: StopRequest | None = None) -> Iterator[StopRequest]:
+    """Within the block the experiment's folders are usable, nothing calls outside, and signals ask to stop."""
+    _check_folders(experiment)
+    with environment(quiet_environment()), stopping_on_signals(stop) as stop:
+        yield stop
 
 
 def _check_folders(experiment: Experiment) -> None:

@@ -25,13 +25,20 @@ from raytrain.runs.trackers import check_installed
 from raytrain.tools.sample import Sampler
 
 
-def submit(experiment: Experiment, view: View, *, fresh: bool = False, in_process: bool = False) -> Result:
+def submit(
+    experiment: Experiment,
+    view: View,
+    *,
+    fresh: bool = False,
+    in_process: bool = False,
+    stop: StopRequest | None = None,
+) -> Result:
     """Train the experiment, going on from its unfinished run if it has one."""
     if in_process:
         experiment = debug.on_one_rank(experiment)
     with blaming(experiment, "tracking"):
         check_installed(experiment.tracking)
-    with prepared(experiment) as (data, stop):
+    with prepared(experiment, stop) as (data, stop):
         sampler = Sampler(experiment, data) if experiment.sample else None
         fresh = fresh and not is_retry(experiment)
         identity = identity_of(experiment, data.fingerprint)
@@ -43,8 +50,7 @@ def submit(experiment: Experiment, view: View, *, fresh: bool = False, in_proces
             run = match.run
         else:
             run = _train(experiment, data, identity, start, match, view, stop, in_process)
-        result = run.result()
-        return replace(result, sample=_sample(sampler, run, result.step, view)) if sampler else result
+        return replace(run.result(), sample=sample_of(sampler, run, view) if sampler else None)
 
 
 def _train(
@@ -83,8 +89,8 @@ def _train(
     return run
 
 
-def _sample(sampler: Sampler, run: RunFolder, step: int, view: View) -> str | None:
-    checkpoint = run.checkpoints.at(step)
+def sample_of(sampler: Sampler, run: RunFolder, view: View) -> str | None:
+    checkpoint = run.checkpoints.at(max(run.expected_checkpoints(), default=0))
     if damage := checkpoint.damage():
         view.warn(f"There is no sample, since the last checkpoint is damaged ({damage}).")
         return None

@@ -6,20 +6,20 @@ from collections.abc import Callable
 
 from raytrain.config.plan import Plan
 from raytrain.config.schema.base import seconds
-from raytrain.core.errors import RaytrainError
+from raytrain.core.errors import Mishap
 from raytrain.core.events import Caution, Event, Link, Metrics, Placed, Started
 from raytrain.core.signals import Stopped, StopRequest
 from raytrain.core.text import counted
 from raytrain.engine.loop import train
 from raytrain.launch.cluster import Cluster
-from raytrain.launch.failures import WorkersLost, memory_advice
+from raytrain.launch.failures import NoPlace, WorkersLost, memory_advice
 from raytrain.launch.view import View
 from raytrain.planner.resources import most_workers
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.recorder import Recorder
 
 _LOOK_EVERY_S = 1.0
-_PREEMPTED = "A node is about to be preempted."
+PREEMPTED = "A node is about to be preempted."
 _ROOM_TO_GROW = "There is room for more workers."
 
 Replan = Callable[[int], Plan]
@@ -45,6 +45,11 @@ class Supervisor:
         self._look_at = 0.0
         self._failures = 0
 
+    @property
+    def is_placed(self) -> bool:
+        """Whether the workers hold their resources."""
+        return bool(self._nodes)
+
     def train(self) -> None:
         while True:
             self._fit_to_cluster()
@@ -52,34 +57,37 @@ class Supervisor:
             lost = self._attempt()
             if not lost and self._recorder.saved_step == self._plan.steps:
                 return
-            if self._stop.signal:
-                raise Stopped(self._stop.signal)
-            if lost and not self._is_preempted():
-                self._count_failure(lost)
+            self._heed_stop()
             self._cluster.settle()
+            if lost and not self._is_preempted() and not self._is_crowded_out(lost):
+                self._count_failure(lost)
             if self._is_preempted() and not most_workers(self._plan, self._cluster.free()):
-                raise Stopped(signal.SIGTERM, reason=_PREEMPTED)
+                raise Stopped(signal.SIGTERM, reason=PREEMPTED)
             self._recorder.end_attempt(lost or self._pause or "")
 
     def _attempt(self) -> WorkersLost | None:
-        self._nodes, self._pause = set(), None
+        self._pause = None
         try:
             self._cluster.launch(train, self._plan, self._run, Link(self._handle, self._wants_stop))
         except WorkersLost as lost:
             return lost
         finally:
-            self._stop.can_wait = False
+            self._nodes, self._stop.can_wait = set(), False
         return None
 
     def _is_preempted(self) -> bool:
         """A node that goes before the checkpoint is written has given fair notice all the same."""
-        return self._pause == _PREEMPTED
+        return self._pause == PREEMPTED
+
+    def _is_crowded_out(self, lost: WorkersLost) -> bool:
+        """Another job has taken the room first, which calls for patience and is no failure."""
+        return isinstance(lost, NoPlace) and not most_workers(self._plan, self._cluster.free())
 
     def _count_failure(self, lost: WorkersLost) -> None:
         self._failures += 1
         allowed = self._plan.experiment.scaling.max_failures
         if self._failures > allowed:
-            error = RaytrainError(
+            error = Mishap(
                 f"{lost} scaling.max_failures allows no more restarts. Submit the same file again to resume.\n"
                 f"If it keeps dying, see its log. If the system killed it for memory: {memory_advice(self._plan)}"
             )
@@ -96,14 +104,14 @@ class Supervisor:
         self._cluster.settle()
         while not (count := most_workers(self._plan, self._cluster.free())):
             if time.monotonic() - began > patience_s:
-                raise RaytrainError(
+                raise Mishap(
                     f"The cluster has had no room for the workers for {patience_s:g} s. Submit the same file again "
                     "to resume, perhaps with fewer in scaling.num_workers, or raise scaling.wait_for_room."
                 )
             if not has_said_so:
                 self._view.note(f"Waiting up to {patience_s:g} s for the cluster to have room for the workers.")
                 has_said_so = True
-            self._heed_stop_file()
+            self._heed_stop()
             time.sleep(_LOOK_EVERY_S)
         if count != self._plan.degrees.workers:
             self._view.note(f"Going on with {counted(count, 'worker')}.")
@@ -124,26 +132,29 @@ class Supervisor:
                 self._view.warn(text)
 
     def _wants_stop(self) -> bool:
-        if self._pause:
-            self._heed_stop_file()
-            return True
-        if time.monotonic() >= self._look_at:
+        is_time_to_look = time.monotonic() >= self._look_at
+        if is_time_to_look or self._stop.signal:
             self._look_at = time.monotonic() + _LOOK_EVERY_S
-            self._heed_stop_file()
-            self._pause = self._cluster_change()
-        if self._stop.signal:
-            self._pause = "Stopping (Ctrl-C ends at once)."
-        if self._pause:
-            self._view.note(f"{self._pause} Finishing the step and saving it.")
+            self._heed_stop()
+        if not self._pause:
+            if self._stop.signal:
+                self._pause = "Stopping (Ctrl-C ends at once)."
+            elif is_time_to_look:
+                self._pause = self._cluster_change()
+            if self._pause:
+                self._view.note(f"{self._pause} Finishing the step and saving it.")
         return self._pause is not None
 
-    def _heed_stop_file(self) -> None:
+    def _heed_stop(self) -> None:
+        """End here if a stop has been asked for, and there is no step to save."""
         if not self._stop.signal and self._run.stop_file.exists():
-            self._stop.ask(signal.SIGTERM)
+            self._stop.signal = signal.SIGTERM
+        if self._stop.signal and not self._stop.can_wait:
+            raise Stopped(self._stop.signal, reason=self._stop.reason)
 
     def _cluster_change(self) -> str | None:
         if self._nodes & self._cluster.leaving():
-            return _PREEMPTED
+            return PREEMPTED
         running = self._plan.degrees.workers
         may_grow = (
             self._stop.can_wait and self._plan.experiment.scaling.is_elastic and not self._cluster.resources.private

@@ -1,7 +1,11 @@
 """What a submission tells whoever is watching."""
 
+from collections.abc import Sequence
+
 from raytrain.config.plan import Plan
+from raytrain.config.schema.experiment import Experiment
 from raytrain.runs.folder import RunFolder
+from raytrain.runs.sweeps.trials import Trial
 
 
 class View:
@@ -20,4 +24,13 @@ class View:
         """The workers are ready to take the step after `step`."""
 
     def metrics(self, step: int, values: dict[str, float]) -> None:
+        pass
+
+    def sweep_begun(self, sweep: RunFolder, experiment: Experiment, trials: Sequence[Trial]) -> None:
+        """`trials` are those of earlier submits."""
+
+    def trial_changed(self, trial: Trial) -> None:
+        """It has started or ended."""
+
+    def trial_reported(self, trial: Trial, values: dict[str, float]) -> None:
         pass

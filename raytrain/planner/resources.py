@@ -1,8 +1,9 @@
 """What a cluster has, and what the workers take of it."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Self
 
 from raytrain.config.layout import degrees
 from raytrain.config.loader import refusal
@@ -25,10 +26,32 @@ class Resources:
     def total(self, resource: str) -> float:
         return sum(node.get(resource, 0) for node in self.nodes)
 
+    def without(self, plans: Iterable[Plan]) -> Self:
+        """What is left once these plans' workers have their places. Nothing, if they have to wait for some."""
+        nodes = [dict(node) for node in self.nodes]
+        for plan in plans:
+            unplaced, reserved = plan.degrees.workers, plan.workers.resources
+            for node, room in zip(nodes, _places(replace(self, nodes=nodes), unplaced, reserved), strict=True):
+                placed = min(room, unplaced)
+                node |= {name: max(node.get(name, 0) - placed * amount, 0) for name, amount in reserved.items()}
+                unplaced -= placed
+            if unplaced:
+                return replace(self, nodes=[])
+        return replace(self, nodes=nodes)
+
 
 def this_machine() -> Resources:
     node: dict[str, float] = {"CPU": devices.count_cores(), "GPU": devices.count_gpus()}
     return Resources([node], private=True, hardware=devices.describe_hardware)
+
+
+def share_of(resources: Resources, experiment: Experiment, most_runs: int) -> Resources:
+    """What a run may plan with, if as many like it as fit are to share a private cluster's cores."""
+    if not resources.private or "CPU" in experiment.scaling.resources_per_worker:
+        return resources
+    count, gpu, _ = choose_workers(experiment, resources)
+    runs = max(1, min(int(resources.total("GPU" if gpu else "CPU")) // count, most_runs))
+    return replace(resources, nodes=[node | {"CPU": node["CPU"] / runs} for node in resources.nodes])
 
 
 def choose_workers(experiment: Experiment, resources: Resources) -> tuple[int, bool, dict[str, float]]:

@@ -57,9 +57,16 @@ def is_retry(experiment: Experiment) -> bool:
     return any(run.info().get("job") == _job_id() for run in runs)
 
 
-def create_run(experiment: Experiment, identity: Identity, start: Start | None = None) -> RunFolder:
-    storage = Location(experiment.storage)
-    info = {
+def create_run(experiment: Experiment, identity: Identity, start: Start | None = None, **more: Any) -> RunFolder:
+    storage, info = Location(experiment.storage), encode(first_info(experiment, identity, start) | more)
+    number = max(run_numbers(storage, experiment.name), default=0) + 1
+    while not RunFolder(storage, experiment.name, number).info_file.create(info):
+        number += 1
+    return RunFolder(storage, experiment.name, number)
+
+
+def first_info(experiment: Experiment, identity: Identity, start: Start | None) -> dict[str, Any]:
+    return {
         "id": uuid.uuid4().hex,
         "status": "running",
         "created": now(),
@@ -69,10 +76,6 @@ def create_run(experiment: Experiment, identity: Identity, start: Start | None =
         **provenance(experiment),
         "attempts": [],
     }
-    number = max(run_numbers(storage, experiment.name), default=0) + 1
-    while not RunFolder(storage, experiment.name, number).info_file.create(encode(info)):
-        number += 1
-    return RunFolder(storage, experiment.name, number)
 
 
 def provenance(experiment: Experiment) -> dict[str, Any]:
@@ -86,6 +89,8 @@ def provenance(experiment: Experiment) -> dict[str, Any]:
 
 def _why_new(latest: RunFolder, experiment: Experiment, identity: Identity) -> list[str]:
     stored = latest.info()["identity"]
+    if latest.is_sweep() != bool(experiment.sweep):
+        return [f"Starting a new run, since {latest} is {'a' if latest.is_sweep() else 'no'} sweep."]
     changes = differences(stored, identity, experiment)
     notes = [f"Starting a new run, since this differs from {latest}:", *(f"  {change}" for change in changes)]
     if len(changes) == 1 and only_grew(stored, identity) and latest.checkpoints.steps():

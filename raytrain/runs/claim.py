@@ -13,14 +13,14 @@ from pathlib import Path
 
 import psutil
 
-from raytrain.core.errors import RaytrainError
+from raytrain.core.errors import Mishap
 from raytrain.core.storage import Location
 
 _BEAT_EVERY_S = 5.0
 LAPSES_AFTER_S = 30.0
 
 
-class ClaimError(RaytrainError):
+class ClaimError(Mishap):
     """Another process is the run's writer, so this one must leave its files alone."""
 
 

@@ -1,9 +1,11 @@
 """The files of one run: `<storage>/<name>/<number>/`."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import pairwise
-from typing import Any, Literal, TypedDict
+from operator import truediv
+from typing import Any, Literal, Self, TypedDict
 
 from raytrain.core.storage import Location
 from raytrain.runs.checkpoints import Checkpoints
@@ -11,8 +13,10 @@ from raytrain.runs.claim import Claim
 from raytrain.runs.documents import encode, read_document
 from raytrain.runs.record import Line, read_record
 
-Status = Literal["running", "finished", "failed", "stopped"]
+Status = Literal["running", "finished", "failed", "stopped", "invalid"]
+"""Only a sweep's trial can be invalid."""
 KILLED = "Its process ended without a word: it was killed, or its machine was lost."
+TRIALS = "trials"
 _UPDATING = threading.RLock()
 
 
@@ -53,14 +57,14 @@ class RunFolder:
     storage: Location
     name: str
     number: int | str
-    """A folder that has been moved may be called anything."""
+    """A trial's is `<sweep's number>/trials/<own number>`, and a folder that has been moved may be called anything."""
 
     def __str__(self) -> str:
         return f"{self.name}/{self.number}"
 
     @property
     def location(self) -> Location:
-        return self.storage / self.name / str(self.number)
+        return reduce(truediv, str(self.number).split("/"), self.storage / self.name)
 
     @property
     def experiment_file(self) -> Location:
@@ -87,6 +91,30 @@ class RunFolder:
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.location / "checkpoints")
 
+    @property
+    def best_file(self) -> Location:
+        return self.location / "best.yaml"
+
+    @property
+    def plots(self) -> Location:
+        return self.location / "plots"
+
+    @property
+    def sweep(self) -> Self | None:
+        """That of which this is a trial."""
+        number, is_a_trial, _ = str(self.number).rpartition(f"/{TRIALS}/")
+        return replace(self, number=int(number) if number.isdecimal() else number) if is_a_trial else None
+
+    def trial(self, number: int | str) -> Self:
+        return replace(self, number=f"{self.number}/{TRIALS}/{number}")
+
+    def trials(self) -> list[Self]:
+        numbers = sorted(int(child.name) for child in (self.location / TRIALS).children() if child.name.isdecimal())
+        return [run for run in map(self.trial, numbers) if run.info_file.exists()]
+
+    def is_sweep(self) -> bool:
+        return "sweep" in self.info()
+
     def log(self, rank: int) -> Location:
         return self.location / "logs" / f"rank-{rank}.log"
 
@@ -104,6 +132,11 @@ class RunFolder:
 
     def last_attempt(self) -> Attempt | None:
         return next(reversed(self.info()["attempts"]), None)
+
+    def reason(self) -> str | None:
+        """Why it has last ended, in words."""
+        attempt = self.last_attempt()
+        return attempt["ended"] if attempt else self.info().get("error")
 
     def status(self) -> Status:
         """A run that says it is running, and has no writer, has failed."""

@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from raytrain.config.keys import key_at
 from raytrain.config.plan import Start
 from raytrain.config.schema.experiment import LEARNING_KEYS, Experiment
+from raytrain.config.schema.sweep import LIMITS
+from raytrain.config.sweep.variants import each_option, space_of
 from raytrain.config.tree import KeyPath, dotted, flatten, undotted
 from raytrain.core.usercode import local_sources
 
@@ -30,6 +33,23 @@ def identity_of(experiment: Experiment, data_fingerprint: str) -> Identity:
         elif key not in _NOT_LEARNING and value != {}:
             from_environment = _uses_environment(experiment, path)
             identity[key] = {"written": public[path], "digest": _digest(value)} if from_environment else public[path]
+    return json.loads(json.dumps(identity | {_CONTENT: data_fingerprint}))
+
+
+def sweep_identity(experiment: Experiment, data_fingerprint: str) -> Identity:
+    """By how its keys are written, since some have a value only in a trial."""
+    public = experiment.public()
+    ignored = {*_NOT_LEARNING, *(f"sweep.{limit}" for limit in LIMITS)}
+    replaced = [one.path for one in space_of(experiment).parameters if one.path not in experiment.source.verbatim]
+    identity = {
+        dotted(path): _without_folders(value)
+        for path, value in flatten({key: public[key] for key in (*LEARNING_KEYS, "sweep") if key in public}).items()
+        if dotted(path) not in ignored and path not in replaced and value != {}
+    }
+    written = json.dumps(identity)
+    for name, value in experiment.source.environment.items():
+        if re.search(rf"\$\{{\s*env:\s*{re.escape(name)}\b", written):
+            identity[f"env:{name}"] = {"written": f"${{env:{name}}}", "digest": _digest(value)}
     return json.loads(json.dumps(identity | {_CONTENT: data_fingerprint}))
 
 
@@ -65,19 +85,30 @@ def has_same_data(stored: Identity, current: Identity) -> bool:
     return bool(stored.get(_CONTENT) == current.get(_CONTENT))
 
 
-def optimizer_kind(identity: Identity) -> str:
-    """Optimizers of one kind keep the same state."""
-    return {"adamw": "adam"}.get(kind := str(identity["optimizer.type"]), kind)
+def optimizer_kind(identity: Identity) -> str | None:
+    """Optimizers of one kind keep the same state. None for a sweep whose trials choose."""
+    kind = identity.get("optimizer.type")
+    return "adam" if kind == "adamw" else kind
 
 
 def code_digests(experiment: Experiment) -> dict[str, str]:
     """The user's source files by name, each with a digest of its content."""
-    references = experiment.references().values()
+    variants = [experiment, *(each_option(experiment) if experiment.sweep else ())]
+    references = {reference for variant in variants for reference in variant.references().values()}
     files = {file for reference in references for file in local_sources(reference, Path(experiment.working_dir))}
     digests: dict[str, Any] = {file.name: hashlib.sha256() for file in sorted(files)}
     for file in sorted(files):
         digests[file.name].update(file.read_bytes())
     return {name: digest.hexdigest() for name, digest in digests.items()}
+
+
+def _without_folders(value: Any) -> Any:
+    """A project may move, and the content of its files is judged apart."""
+    if isinstance(value, dict):
+        return {key: _without_folders(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(item) for item in value]
+    return Path(value).name if isinstance(value, str) and value.startswith("/") else value
 
 
 def _uses_environment(experiment: Experiment, path: KeyPath) -> bool:

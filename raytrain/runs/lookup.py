@@ -1,20 +1,26 @@
 """Finding runs by what a user calls them."""
 
 import os
+import re
 from pathlib import Path
 
 from raytrain.core.errors import InputError
 from raytrain.core.secrets import mask_credentials
 from raytrain.core.storage import Location
 from raytrain.core.text import did_you_mean, listed
-from raytrain.runs.folder import RunFolder
+from raytrain.runs.folder import TRIALS, RunFolder
 
 
 def locate_run(named: str, storage: Location) -> RunFolder:
-    """`shakespeare` is its latest run and `shakespeare/2` that one. Either may also be given as a path or URI."""
+    """`shakespeare` is its latest run and `shakespeare/2` that one. Either may also be given as a path or URI.
+
+    A sweep's trial has `/trials/<number>` after that.
+    """
     named = named.rstrip("/")
     if not named or "\0" in named or len(os.fsencode(max(named.split("/"), key=len))) > 255:
         raise InputError("That cannot be the name of a run. `raytrain runs` lists them.")
+    if (match := re.fullmatch(rf"(.+)/{TRIALS}/([0-9]+)", named)) and (trial := _trial(match[1], match[2], storage)):
+        return trial
     name, _, number = named.partition("/")
     is_a_name = not name.startswith(".") and (number.isdecimal() or "/" not in named) and name
     if is_a_name and (runs := runs_named(storage, name)):
@@ -48,6 +54,17 @@ def runs_named(storage: Location, name: str) -> list[RunFolder]:
 
 def run_numbers(storage: Location, name: str) -> list[int]:
     return sorted(int(child.name) for child in (storage / name).children() if child.name.isdecimal())
+
+
+def _trial(sweep_named: str, number: str, storage: Location) -> RunFolder | None:
+    """None if the first part names no sweep: a run may itself be called `trials`."""
+    try:
+        sweep = locate_run(sweep_named, storage)
+    except InputError:
+        return None
+    if sweep.is_sweep() and not sweep.trial(number).info_file.exists():
+        raise InputError(f"{sweep} has no trial {number}. `raytrain trials` lists them.")
+    return sweep.trial(number) if sweep.is_sweep() else None
 
 
 def _at_path(path: str) -> RunFolder:

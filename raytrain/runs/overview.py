@@ -19,16 +19,20 @@ class Row:
     metrics: dict[str, float | None] | None = None
     created: str = ""
     error: str | None = None
+    trials: int | None = None
+    """A sweep's. Its step and losses are those of the best."""
 
 
 def row_of(run: RunFolder) -> Row:
     try:
         info, status = run.info(), run.status()
-        latest = latest_values(run.record_file, "step", "train/loss", "val/loss")
+        shown = run.trial(info["best"]) if "best" in info else run
+        latest = latest_values(shown.record_file, "step", "train/loss", "val/loss")
+        max_steps, trials = shown.info().get("max_steps"), len(run.trials()) if run.is_sweep() else None
     except (InputError, OSError) as error:
         return Row(str(run), str(run.location), "unreadable", error=str(error))
     step = latest.pop("step", None) or 0
-    return Row(str(run), str(run.location), status, step, info.get("max_steps"), latest, info["created"])
+    return Row(str(run), str(run.location), status, step, max_steps, latest, info["created"], trials=trials)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext, suppress
 
 from raytrain.config import yaml12
 from raytrain.config.plan import Plan
-from raytrain.core.errors import RaytrainError
+from raytrain.core.errors import Mishap
 from raytrain.core.events import CheckpointWritten, Event, Metrics, Started
 from raytrain.runs.catalog import provenance
 from raytrain.runs.claim import ClaimError, Tenure
@@ -121,7 +121,8 @@ def recording(plan: Plan, run: RunFolder, warn: Warn) -> Iterator[Recorder]:
     """Claim the run for the length of the block, and give it the status that the block's end calls for."""
     experiment = plan.experiment
     with run.claim.held(str(run)) as tenure:
-        note_hard_kill(run)
+        if run.last_attempt():
+            note_hard_kill(run)
         run.stop_file.remove()
         run.experiment_file.write(yaml12.dump(pinned(experiment, plan.start).public()).encode())
         run.update(status="running", max_steps=plan.steps, **provenance(experiment))
@@ -146,7 +147,7 @@ def recording(plan: Plan, run: RunFolder, warn: Warn) -> Iterator[Recorder]:
 
 def note_hard_kill(run: RunFolder) -> None:
     """Write down what an earlier writer could not. The caller holds the claim."""
-    if run.info()["status"] == "running" and run.last_attempt():
+    if run.info()["status"] == "running":
         run.update_attempt(ended=KILLED, failed=True)
         run.update(status="failed")
 
@@ -155,4 +156,4 @@ def _explained(error: Exception, run: RunFolder) -> Exception:
     if not isinstance(error, OSError):
         return error
     mend = "Make room, or lower checkpoint.keep," if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Mend that,"
-    return RaytrainError(f"The files of {run} cannot be written: {error}. {mend} and submit the same file to resume.")
+    return Mishap(f"The files of {run} cannot be written: {error}. {mend} and submit the same file to resume.")

@@ -14,6 +14,7 @@ from raytrain.runs.checkpoints import Checkpoint
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.identity import Identity, differences, has_same_data, optimizer_kind, starting_at
 from raytrain.runs.lookup import locate_run, runs_named
+from raytrain.runs.sweeps.trials import run_with_weights
 
 
 def starting_from(experiment: Experiment, named: str | None, *, weights_only: bool) -> Experiment:
@@ -42,13 +43,15 @@ def find_start(experiment: Experiment, identity: Identity, *, fresh: bool) -> St
         if earlier:
             return start
         raise
-    if earlier and source.location.uri == earlier.location.uri:
+    if earlier and (source.sweep or source).location.uri == earlier.location.uri:
         return start
 
     kinds = optimizer_kind(source.info()["identity"]), optimizer_kind(identity)
-    if not asked.weights_only and kinds[0] != kinds[1]:
+    if not asked.weights_only and kinds[1] not in (kinds[0], None):
         raise InputError(f"{source} has the state of {kinds[0]}, which {kinds[1]} cannot use. Add --weights-only.")
-    is_neighbour = source.storage.uri == Location(experiment.storage).uri and isinstance(source.number, int)
+    is_neighbour = source.storage.uri == Location(experiment.storage).uri and isinstance(
+        (source.sweep or source).number, int
+    )
     return Start(
         run=str(source) if is_neighbour else str(source.location),
         step=checkpoint.step,
@@ -69,7 +72,7 @@ def start_cautions(experiment: Experiment, identity: Identity, start: Start | No
 def source_of(start: Start, experiment: Experiment) -> RunFolder:
     assert experiment.start_from
     named = experiment.start_from.run if "***" in start.run else start.run  # only the user's words have credentials
-    return locate_run(_without_checkpoint(named)[0], Location(experiment.storage))
+    return run_with_weights(locate_run(_without_checkpoint(named)[0], Location(experiment.storage)))
 
 
 def pinned(experiment: Experiment, start: Start | None) -> Experiment:
@@ -95,7 +98,7 @@ def _earlier_run(
 
 def _look_up(asked: StartFrom, storage: Location) -> tuple[RunFolder, Checkpoint]:
     named, step_in_path = _without_checkpoint(asked.run)
-    source = locate_run(named, storage)
+    source = run_with_weights(locate_run(named, storage))
     steps = source.checkpoints.steps()
     if not steps:
         raise InputError(f"{source} has no checkpoint. Name another run.")

@@ -1,7 +1,7 @@
 """Bringing a run's trackers up to date after the event."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from raytrain.config.loader import load_tracking
 from raytrain.core.errors import InputError, RaytrainError
@@ -10,6 +10,7 @@ from raytrain.runs.folder import RunFolder
 from raytrain.runs.record import read_record
 from raytrain.runs.recorder import note_hard_kill
 from raytrain.runs.trackers import check_installed, trackers_for
+from raytrain.runs.trackers.base import Tracker
 
 
 @dataclass(frozen=True)
@@ -19,27 +20,37 @@ class Synced:
     error: str | None
 
 
-def sync_trackers(run: RunFolder, overrides: Sequence[str]) -> Iterator[Synced]:
-    """Compare the whole record with each tracker, and send what it lacks and the run's status."""
+def sync_trackers(run: RunFolder, overrides: Sequence[str]) -> list[Synced]:
+    """Compare the whole record with each tracker, and send what it lacks and the status. A sweep's trials too."""
     if holder := run.claim.holder():
         raise RaytrainError(f"{run} is being trained by {holder}, which feeds its trackers. Sync it when that ends.")
     tracking, source = load_tracking(run.experiment_file.read().decode(), str(run.experiment_file), overrides)
     check_installed(tracking)
-    if not (trackers := trackers_for(tracking, run, patient=True)):
+    if not trackers_for(tracking, run):
         raise InputError(
             f"{run} has no tracker. Name one, as in `tracking.tensorboard=true` or `tracking.mlflow={{}}`."
         )
 
-    with run.claim.held(str(run)):
-        note_hard_kill(run)
-        lines = read_record(run.record_file)
-        for tracker in trackers:
-            try:
-                tracker.load()
-                tracker.open()
-                sent = tracker.log(lines)
-                tracker.finish(run.info()["status"])
-            except Exception as error:
-                yield Synced(tracker.name, 0, redact(str(error), source.environment)[:300])
-            else:
-                yield Synced(tracker.name, sent, None)
+    outcomes: dict[str, Synced] = {}
+    for folder in [run, *run.trials()]:
+        with folder.claim.held(str(folder)):
+            note_hard_kill(folder)
+            for tracker in trackers_for(tracking, folder, patient=True):
+                so_far = outcomes.setdefault(tracker.name, Synced(tracker.name, 0, None))
+                if so_far.error:
+                    continue
+                try:
+                    outcomes[tracker.name] = replace(
+                        so_far, values_sent=so_far.values_sent + _send_all(folder, tracker)
+                    )
+                except Exception as error:
+                    outcomes[tracker.name] = replace(so_far, error=redact(str(error), source.environment)[:300])
+    return list(outcomes.values())
+
+
+def _send_all(run: RunFolder, tracker: Tracker) -> int:
+    tracker.load()
+    tracker.open()
+    sent = tracker.log(read_record(run.record_file))
+    tracker.finish(run.info()["status"])
+    return sent

@@ -13,6 +13,8 @@ _POLL_EVERY_S = 0.3
 
 def read_log(run: RunFolder, rank: int, *, follow: bool) -> Iterator[str]:
     """A rank's log as it stands, and with `follow` what is added until the run ends."""
+    if run.is_sweep():
+        raise InputError(f"{run} is a sweep, and each trial has its own logs. Name one, such as {run.trial(1)}.")
     file, offset = run.log(rank), 0
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     while True:

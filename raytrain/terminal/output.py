@@ -2,9 +2,11 @@
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, Any
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -53,6 +55,16 @@ class Output:
         except OSError:
             self.console.on_broken_pipe()
         return not self.console.quiet
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table's lines. Rich's own tables would cut or wrap cells, so that they could not be copied."""
+    table = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    return [
+        "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in table
+    ]
 
 
 def printable(text: str) -> str:

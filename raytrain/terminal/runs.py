@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from rich.cells import cell_len
-
 from raytrain.core.storage import Location
 from raytrain.core.text import counted
 from raytrain.runs.overview import Details, Failure, Row
 from raytrain.terminal.curve import curve
-from raytrain.terminal.output import Output, printable
+from raytrain.terminal.output import Output, aligned
 
 _WIDEST_CURVE = 60
 _ATTEMPTS_SHOWN = 5
@@ -19,11 +17,10 @@ def show_rows(rows: Sequence[Row], storage: Location, output: Output) -> None:
     if not rows:
         output.line(f"There are no runs in {storage}. --storage names another place.")
         return
-    table = [["Run", "Status", "Step", "train/loss", "val/loss", "Created"], *map(_cells, rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
-    for cells in table:
-        padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True))
-        output.line("  ".join(padded).rstrip(), style="bold" if cells is table[0] else "")
+    head, *lines = aligned([["Run", "Status", "Step", "train/loss", "val/loss", "Created"], *map(_cells, rows)])
+    output.line(head, style="bold")
+    for line in lines:
+        output.line(line)
     for row in rows:
         if row.error:
             output.warning(row.error)
@@ -66,7 +63,8 @@ def _cells(row: Row) -> list[str]:
     metrics = row.metrics or {}
     step = f"{row.step:,}/{row.max_steps:,}" if row.max_steps else ""
     losses = [_number(metrics[name]) if name in metrics else "" for name in ("train/loss", "val/loss")]
-    return [printable(row.run), row.status, step, *losses, _local_time(row.created)]
+    status = row.status if row.trials is None else f"{row.status} ({counted(row.trials, 'trial')})"
+    return [row.run, status, step, *losses, _local_time(row.created)]
 
 
 def _progress(details: Details) -> str:

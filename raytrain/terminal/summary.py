@@ -82,6 +82,10 @@ def result_rows(result: Result, experiment: Experiment) -> Rows:
     if result.mean_step_time_s:
         yield "Speed", f"{result.mean_step_time_s:.3g} s a step on average, the first left out"
     yield "Folder", result.path
+    yield from tracker_rows(result, experiment)
+
+
+def tracker_rows(result: Result, experiment: Experiment) -> Rows:
     if result.mlflow_run_id and experiment.tracking.mlflow:
         yield "MLflow", experiment.redact(_how_to_open(experiment.tracking.mlflow.tracking_uri, experiment.storage))
     if experiment.tracking.tensorboard:

@@ -69,10 +69,12 @@ class Driver:
 
 
 @contextmanager
-def submitting(*arguments):
+def submitting(*arguments, **options):
     output = Path(f"output-{time.monotonic_ns()}")
     with output.open("w") as file:
-        process = subprocess.Popen([*COMMAND, "submit", *arguments], stdout=file, stderr=file, process_group=0)
+        process = subprocess.Popen(
+            [*COMMAND, "submit", *arguments], stdout=file, stderr=file, process_group=0, **options
+        )
     try:
         yield Driver(process, output)
     finally:

@@ -20,8 +20,9 @@ from raytrain.config.schema.learning import (
     Train,
 )
 from raytrain.config.schema.running import Checkpoint, Eval, Logging, Parallel, Performance, Sample, Scaling, Tracking
-from raytrain.config.tree import KeyPath, Node
-from raytrain.core.secrets import mask_credentials, redact
+from raytrain.config.schema.sweep import Sweep
+from raytrain.config.tree import KeyPath, Node, escaped
+from raytrain.core.secrets import masked, redact
 
 LEARNING_KEYS = ("seed", "model", "data", "loss", "optimizer", "lr_scheduler", "train")
 Name = Annotated[
@@ -42,6 +43,8 @@ class Source:
     """The variables that it interpolated. Their values may be secrets."""
     arguments: tuple[str, ...] = ()
     """The files and overrides, as they were given."""
+    verbatim: dict[KeyPath, Node | None] = field(default_factory=dict)
+    """The parts of a sweep that only a trial can resolve, as they were written. None where nothing was."""
 
 
 class Experiment(Section):
@@ -90,6 +93,9 @@ class Experiment(Section):
     working_dir: Annotated[Text, RelativeToFile] = Field(default_factory=lambda: str(Path.cwd()))
     """Where your own code runs, and finds its modules and the paths under `args`. Default: the first file's folder."""
 
+    sweep: Sweep | None = None
+    """Makes the file a [search](sweeps.md) over its own keys, with a run for each trial."""
+
     _source: Source = PrivateAttr(default_factory=Source)
 
     @property
@@ -98,7 +104,11 @@ class Experiment(Section):
 
     def public(self) -> dict[str, Any]:
         """The resolved experiment as it may be stored and shown: `${env:...}` unexpanded, credentials masked."""
-        return self._public(self.model_dump(), ())
+        return masked(self.spelled())
+
+    def spelled(self) -> dict[str, Any]:
+        """The resolved experiment as a file would have to say it."""
+        return self._spelled(self.model_dump(), ())
 
     def redact(self, text: str) -> str:
         """Take this experiment's secrets out of text that came from elsewhere, such as a traceback."""
@@ -115,11 +125,13 @@ class Experiment(Section):
         named = {f"{key}.type": section.type for key, section in sections.items() if isinstance(section, UserCode)}
         return named | ({"data.collate": self.data.collate} if self.data.collate else {})
 
-    def _public(self, value: Any, path: KeyPath) -> Any:
+    def _spelled(self, value: Any, path: KeyPath) -> Any:
+        verbatim = self._source.verbatim
+        if node := verbatim.get(path):
+            return node.spelled().plain()
         if isinstance(value, dict):
-            return {key: self._public(item, (*path, key)) for key, item in value.items()}
+            kept = (key for key in value if verbatim.get((*path, key), True))
+            return {key: self._spelled(value[key], (*path, key)) for key in kept}
         if isinstance(value, list):
-            return [self._public(item, (*path, index)) for index, item in enumerate(value)]
-        if template := self.template(path, value):
-            return mask_credentials(template)
-        return mask_credentials(value).replace("${", "\\${") if isinstance(value, str) else value
+            return [self._spelled(item, (*path, index)) for index, item in enumerate(value)]
+        return self.template(path, value) or escaped(value)

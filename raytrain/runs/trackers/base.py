@@ -1,11 +1,10 @@
 """What every tracker does, and what it is told about a run."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 from raytrain.config import yaml12
-from raytrain.config.tree import Origin, dotted, flatten
+from raytrain.config.tree import dotted, flatten
 from raytrain.runs.folder import RunFolder, Status
 from raytrain.runs.record import Line
 
@@ -33,7 +32,7 @@ class Tracker(Protocol):
 
 def settings_of(run: RunFolder) -> dict[str, Any]:
     """The stored experiment by dotted keys, with what each `auto` came to."""
-    stored = yaml12.parse(run.experiment_file.read().decode(), Origin(str(run.experiment_file), 1, Path()), [])
-    settings = {dotted(path): value for path, value in flatten(stored.plain()).items()}
+    stored = yaml12.read_plain(run.experiment_file.read().decode(), str(run.experiment_file))
+    settings = {dotted(path): value for path, value in flatten(stored).items()}
     choices = attempt["choices"] if (attempt := run.last_attempt()) else {}
     return settings | {key: value for key, value in choices.items() if settings.get(key) == "auto"}

@@ -6,9 +6,11 @@ import logging
 import math
 import os
 import re
+import tempfile
+import threading
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -23,10 +25,11 @@ from raytrain.runs.record import Line
 from raytrain.runs.trackers.base import settings_of
 
 _SQLITE = "sqlite:///"
-_STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
+_STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED", "invalid": "FAILED"}
 _ID_TAG = "raytrain.id"
 _LONGEST_VALUE = 6000
 _METRICS_PER_CALL = 1000
+_CREATING = threading.Lock()
 _SETTINGS = {
     # MLflow's own retries block a call for minutes. The mirror tries again instead.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
@@ -44,8 +47,11 @@ def tracking_uri(stated: str | None, storage: Location) -> str:
 
 def default_tracking_uri(storage: Location) -> str:
     """SQLite needs a local file, so with a URI as storage it lies in the current folder."""
-    database = (storage.local or Path()).absolute() / "mlflow.db"
-    return _SQLITE + re.sub(r"[%?]", lambda special: quote(special[0]), str(database))
+    return _SQLITE + _quoted((storage.local or Path()).absolute() / "mlflow.db")
+
+
+def _quoted(path: Path) -> str:
+    return re.sub(r"[%?]", lambda special: quote(special[0]), str(path))
 
 
 def database_file(uri: str) -> Path | None:
@@ -65,6 +71,8 @@ class MlflowTracker:
         self._uri = tracking_uri(config.tracking_uri, run.storage)
         self._database = database_file(self._uri)
         self.is_remote = self._database is None
+        if self._database and not self._uri.startswith(f"{_SQLITE}/"):  # planning changes the current folder
+            self._uri = _SQLITE + _quoted(Path.cwd()) + "/" + self._uri.removeprefix(_SQLITE)
         self._experiment_name = config.experiment_name or run.name
         self._client: Any = None
         self._id = ""
@@ -83,9 +91,8 @@ class MlflowTracker:
 
         with self._creation_lock():
             self._client = MlflowClient(self._uri)
-            held = self._existing_run() or self._found_or_new_run()
+            held = self._counterpart(self._run)
         self._id = held.info.run_id
-        self._run.update(mlflow_run_id=self._id)
         self._client.update_run(self._id, status="RUNNING")
         self._last_step, self._steps = {point.key: point.step for point in held.data.to_proto().metrics}, {}
         self._describe(held.data.params)
@@ -113,6 +120,12 @@ class MlflowTracker:
     def finish(self, status: Status) -> None:
         self._client.set_terminated(self._id, _STATUS[status])
         self._attach_file()
+        if self._run.sweep:
+            self._client.set_tag(self._id, "raytrain.reason", _as_text(self._run.reason() or "It took the last step."))
+        for file in [*filter(Location.exists, [self._run.best_file]), *self._run.plots.children()]:
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, file.name).write_bytes(file.read())
+                self._client.log_artifact(self._id, Path(folder, file.name))
 
     def _holds(self, key: str, step: int) -> bool:
         """A metric's history is fetched only for steps that are taken again: it may be long."""
@@ -127,16 +140,21 @@ class MlflowTracker:
             self._has_file = True
 
     def _creation_lock(self) -> AbstractContextManager[object]:
-        """Processes that create one database at the same time crash."""
+        """Processes that create one database at the same time crash, and trials must not each create their parent."""
         if self._database is None:
-            return nullcontext()
+            return _CREATING
         self._database.parent.mkdir(parents=True, exist_ok=True)
         return FileLock(self._database.with_name(f".{self._database.name}.lock"))
 
-    def _existing_run(self) -> Any:
+    def _counterpart(self, run: RunFolder) -> Any:
+        held = self._existing_run(run) or self._found_or_new_run(run)
+        run.update(mlflow_run_id=held.info.run_id)
+        return held
+
+    def _existing_run(self, run: RunFolder) -> Any:
         from mlflow.exceptions import MlflowException
 
-        known = self._run.info().get("mlflow_run_id")
+        known = run.info().get("mlflow_run_id")
         try:
             held = self._client.get_run(known) if known else None
         except MlflowException as error:
@@ -145,13 +163,13 @@ class MlflowTracker:
             return None  # it was tracked somewhere else
         return held if held and held.info.lifecycle_stage == "active" else None
 
-    def _found_or_new_run(self) -> Any:
+    def _found_or_new_run(self, run: RunFolder) -> Any:
         """An earlier request may have created it, and its answer have been lost."""
-        experiment, own_id = self._experiment_id(), self._run.info()["id"]
-        found = self._client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{quote(own_id)}'", max_results=1)
-        return (
-            found[0] if found else self._client.create_run(experiment, tags={_ID_TAG: own_id}, run_name=str(self._run))
-        )
+        experiment, own_id = self._experiment_id(), run.info()["id"]
+        if found := self._client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{quote(own_id)}'", max_results=1):
+            return found[0]
+        parent = {"mlflow.parentRunId": self._counterpart(run.sweep).info.run_id} if run.sweep else {}
+        return self._client.create_run(experiment, tags={_ID_TAG: own_id, **parent}, run_name=str(run))
 
     def _experiment_id(self) -> str:
         if found := self._client.get_experiment_by_name(self._experiment_name):

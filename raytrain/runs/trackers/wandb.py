@@ -12,7 +12,7 @@ from raytrain.runs.folder import RunFolder, Status
 from raytrain.runs.record import Line
 from raytrain.runs.trackers.base import SERVER_PATIENCE_S, settings_of
 
-_EXIT_CODES = {"finished": 0, "failed": 1, "stopped": 255}
+_EXIT_CODES = {"finished": 0, "failed": 1, "stopped": 255, "invalid": 1}
 _OFFLINE_STEP = "wandb_offline_step"
 _SETTINGS: dict[str, Any] = {
     "silent": True,
@@ -75,6 +75,7 @@ class WandbTracker:
             name=str(self._run),
             project=self._config.project or os.environ.get("WANDB_PROJECT") or self._run.name,
             entity=self._config.entity,
+            group=str(sweep) if (sweep := self._run.sweep) else None,
             mode=self._mode,
             dir=self._run.location.local or Path(),
             resume="allow" if self.is_remote else None,
