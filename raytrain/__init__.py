@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raytrain.api import submit, trainable, verify
+    from raytrain.api.trained import evaluate, export, generate
+    from raytrain.api.training import submit, trainable, verify
     from raytrain.config.loader import load
     from raytrain.config.problems import ExperimentError
     from raytrain.config.schema.experiment import Experiment
@@ -22,6 +23,9 @@ __all__ = [
     "RunFailed",
     "SweepResult",
     "Trial",
+    "evaluate",
+    "export",
+    "generate",
     "load",
     "submit",
     "trainable",
@@ -38,10 +42,13 @@ _HOMES = {
     "RunFailed": "launch.outcomes",
     "SweepResult": "runs.sweeps.trials",
     "Trial": "runs.sweeps.trials",
+    "evaluate": "api.trained",
+    "export": "api.trained",
+    "generate": "api.trained",
     "load": "config.loader",
-    "submit": "api",
-    "trainable": "api",
-    "verify": "api",
+    "submit": "api.training",
+    "trainable": "api.training",
+    "verify": "api.training",
 }
 
 

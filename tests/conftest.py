@@ -1,4 +1,7 @@
+import functools
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ from raytrain.core.quiet import loopback_interface, quiet_environment
 
 pytest.register_assert_rewrite("tests.support")
 
+_WAS_OFFLINE = os.environ.get("HF_HUB_OFFLINE", "0")
 os.environ.update(quiet_environment(), GLOO_SOCKET_IFNAME=loopback_interface(), HF_HUB_OFFLINE="1")
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray reads it on import, which some tests do before any cluster
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "RAYTRAIN_JOB_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT"):
@@ -21,6 +25,30 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def from_the_hub():
+    """Downloads a model in a process of its own, since all else is offline."""
+
+    @functools.cache
+    def fetch(name):
+        patterns = [
+            "config.json",
+            "generation_config.json",
+            "model.safetensors",
+            "*token*.json",
+            "vocab.*",
+            "merges.txt",
+        ]
+        script = f"import huggingface_hub as hub; hub.snapshot_download({name!r}, allow_patterns={patterns})"
+        online = {**os.environ, "HF_HUB_OFFLINE": _WAS_OFFLINE}
+        done = subprocess.run([sys.executable, "-c", script], env=online, capture_output=True, text=True, timeout=380)
+        if done.returncode:
+            pytest.skip(f"{name} cannot be downloaded here: {done.stderr.strip().splitlines()[-1]}")
+        return name
+
+    return fetch
 
 
 def pytest_runtest_setup(item):

@@ -6,6 +6,7 @@ import raytrain
 from raytrain.core.devices import Hardware
 from raytrain.core.usercode import working_in
 from raytrain.data.prepare import prepare_data
+from raytrain.models.build import build_model
 from raytrain.planner.planning import make_plan
 from raytrain.planner.resources import Resources
 from tests.support.experiments import ROOT
@@ -53,3 +54,22 @@ def test_gpt3_overfit():
     rates = outcome.series("train/lr")
     assert (rates[0], max(rates)) == (pytest.approx(1e-7), pytest.approx(1e-2, rel=0.06))
     assert outcome.series("train/loss")[-1] < 0.01
+
+
+def test_llama2_is_composed_of_a_recipe_a_size_and_overrides():
+    def parameters(*more):
+        task = raytrain.load(ROOT / "experiments/llama2.yaml", *more)
+        return sum(weight.numel() for weight in build_model(task, task.data.vocab_size).module.parameters())
+
+    assert parameters() == 6_738_415_616
+    assert parameters(ROOT / "experiments/llama2/13b.yaml") == 13_015_864_320
+    assert parameters(ROOT / "experiments/llama2/70b.yaml") == 68_976_648_192
+    assert parameters("model.hidden=2048", "model.ffn_hidden=5504") < 2e9
+    losses = train_on_ranks(small("llama2")).series("train/loss")
+    assert losses[-1] < losses[0] - 0.5
+
+
+@pytest.mark.parametrize("layout", ["data", "pipeline"])
+def test_the_classifier_reads_digits(layout):
+    task = raytrain.load(ROOT / "experiments/classifier.yaml", f"parallel.{layout}=2", "tracking.mlflow=false")
+    assert train_on_ranks(task).series("val/accuracy")[-1] > 0.95

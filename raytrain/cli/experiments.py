@@ -33,7 +33,7 @@ def submit(
 
     Example: raytrain submit experiment.yaml optimizer.lr=3e-4 parallel.pipeline=2
     """
-    from raytrain import api
+    from raytrain.api import training as api
 
     with reporting(as_json) as emit:
         experiment = load(*arguments)
@@ -49,7 +49,7 @@ def verify(
 
     Example: raytrain verify experiment.yaml parallel.tensor=2 parallel.sequence=true
     """
-    from raytrain import api
+    from raytrain.api import training as api
 
     with reporting(as_json) as emit:
         verdict = api.verify(load(*arguments), steps=steps)

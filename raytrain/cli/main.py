@@ -5,12 +5,14 @@ from typing import Annotated
 
 import typer
 
-from raytrain.cli import experiments, runs
+from raytrain.cli import data, experiments, runs, trained
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
     experiments.init,
     experiments.validate,
+    data.prepare,
+    data.preview,
     experiments.submit,
     experiments.verify,
     runs.runs,
@@ -20,9 +22,12 @@ for command in (
     runs.stop,
     runs.sync,
     runs.ui,
+    trained.evaluate,
+    trained.generate,
+    trained.export,
     experiments.schema,
 ):
-    app.command()(command)
+    app.command("eval" if command is trained.evaluate else None)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_origin
 
 from pydantic.fields import FieldInfo
 
@@ -31,8 +31,11 @@ def key_at(path: KeyPath, values: Any) -> Key | None:
     key: Key | None = None
     section: type[Section] | None = Experiment
     for depth, part in enumerate(path):
+        is_a_name = key and key.field and len(key.path) == depth and get_origin(key.field.annotation) is dict
         if isinstance(values, list) and isinstance(part, int):
             values = values[part]
+        elif is_a_name and section and isinstance(values, dict):  # a mapping of sections
+            values = values.get(part)
         elif section and isinstance(values, dict):
             key = Key(path[: depth + 1], section)
             values = values.get(part)

@@ -15,10 +15,11 @@ from raytrain.config.paths import anchor_paths
 from raytrain.config.problems import ExperimentError, Problem
 from raytrain.config.resolving import locate, resolve
 from raytrain.config.rules import Conflict, conflicts
+from raytrain.config.schema.data import Files
 from raytrain.config.schema.experiment import Experiment, Source
 from raytrain.config.schema.running import Tracking
 from raytrain.config.sweep.reading import read_sweep
-from raytrain.config.tree import Node, Origin
+from raytrain.config.tree import Node, Origin, dotted, leaves
 from raytrain.config.validation import validate_section
 from raytrain.core.errors import InputError
 from raytrain.core.files import glob_matches
@@ -59,6 +60,19 @@ def load_tracking(text: str, file: str, overrides: Sequence[str]) -> tuple[Track
     return tracking, Source(environment=interpolator.environment)
 
 
+def load_stored(text: str, file: str, sections: Sequence[str], overrides: Sequence[str]) -> Experiment:
+    """Some sections of a stored experiment, with stand-ins for the rest."""
+    problems: list[Problem] = []
+    stored = yaml12.parse(text, Origin(file, 1, Path.cwd()), problems)
+    stand_ins = yaml12.parse("{data: {type: synthetic}, train: {}}", stored.origin, problems)
+    kept = stored.with_children(
+        stand_ins.children() | {key: node for key, node in stored.children().items() if key in sections}
+    )
+    resolution = resolve(merge(kept, Layers(problems).overrides(overrides)))
+    about_the_data = [conflict for conflict in resolution.conflicts if conflict.keys[0].startswith("data.")]
+    return replace(resolution, conflicts=about_the_data).valid_experiment(problems)
+
+
 def check(experiment: Experiment, **changed: Any) -> None:
     """Raise if the experiment's values cannot work together, once the `changed` sections are put in."""
     if found := list(conflicts(dict(experiment) | changed)):
@@ -67,9 +81,11 @@ def check(experiment: Experiment, **changed: Any) -> None:
 
 def missing_data(experiment: Experiment) -> list[Problem]:
     """Data that this machine lacks. That is no error in the file, which may be meant for another."""
-    paths = getattr(experiment.data, "path", [])
-    absent = [path for path in ([paths] if isinstance(paths, str) else paths) if not glob_matches(path)]
-    found = [Conflict(("data.path",), f"no file matches {path} on this machine.") for path in absent]
+    found = [
+        Conflict((dotted(("data", *key)),), f"no file matches {path} on this machine.")
+        for key, path in leaves(experiment.data.model_dump() if isinstance(experiment.data, Files) else {})
+        if {"path", "val_path"} & set(key) and path and "://" not in path and not glob_matches(path)
+    ]
     return locate(found, experiment.source.tree)
 
 

@@ -9,6 +9,7 @@ from raytrain.config.keys import key_at
 from raytrain.config.layers import expand_home, is_file
 from raytrain.config.rules import Conflict
 from raytrain.config.schema.base import RelativeToFile
+from raytrain.config.schema.data import BUILT_IN_TOKENIZERS
 from raytrain.config.tree import KeyPath, Node, dotted
 from raytrain.core.usercode import code_file
 
@@ -48,9 +49,14 @@ def _names_a_path(path: KeyPath, written: str, folder: Path) -> bool:
             return written.startswith((".", "/", "~")) or any(
                 is_file(folder / written / name) for name in ("run.json", "manifest.json")
             )
-        case ("model", *inner):  # otherwise a Hugging Face id, or a value within `config`
-            is_explicit = written.startswith((".", "/", "~"))
-            return len(inner) == 1 and (is_explicit or os.path.exists(folder / written))  # noqa: PTH110
+        case ("data", "chat_template"):
+            return "{{" not in written and "{%" not in written
+        case ("data", "tokenizer") if written in (*BUILT_IN_TOKENIZERS, "auto"):
+            return False
+        case ("model", _, _, *_):  # a value within `config`
+            return False
+        case ("model", _) | ("data", *_, "tokenizer" | "dataset"):  # otherwise a Hugging Face id
+            return written.startswith((".", "/", "~")) or os.path.exists(folder / written)  # noqa: PTH110
     return True
 
 

@@ -9,6 +9,15 @@ from raytrain.config.schema.running import Precision, Schedule, TensorStyle
 
 
 @dataclass(frozen=True)
+class PreparedPart:
+    """One source, as folders of the token cache."""
+
+    train: str
+    val: str | None
+    weight: float
+
+
+@dataclass(frozen=True)
 class DataSummary:
     train_samples: int
     val_samples: int
@@ -17,8 +26,13 @@ class DataSummary:
     vocab_size: int | None
     fingerprint: str
     """Changes when the content does."""
-    cache: str | None = None
-    """The folder of the prepared tokens."""
+    longest_sample: int = 0
+    """In tokens."""
+    parts: tuple[PreparedPart, ...] = ()
+    tokenizer: str | None = None
+    """Its folder in the cache."""
+    for_encoder_decoder: bool = False
+    cautions: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -89,6 +103,7 @@ class Plan:
     steps: int
     parameters: int | None
     """Unknown for a user's model that cannot be built without allocating it."""
+    trained_parameters: int | None
     workers: Workers
     degrees: Degrees
     pipeline: Pipeline | None
@@ -102,10 +117,24 @@ class Plan:
     """Settings that do less on this layout than their names suggest."""
     circumstances: dict[str, Any]
     """What the `auto` values were chosen for. While these stay the same, a resumed run keeps its choices."""
+    description: dict[str, Any]
+    """What builds the same model again with neither the data nor the pretrained model at hand."""
     start: Start | None = None
     dropout: bool = True
     judged_by: str | None = None
     """The metric by which a sweep's scheduler may stop this run. A step that records it waits for the verdict."""
+
+    @property
+    def first_step(self) -> int:
+        return self.start.step + 1 if self.start and not self.start.weights_only else 1
+
+    @property
+    def evaluates_at_start(self) -> bool:
+        wanted = self.experiment.eval.at_start
+        was_trained = bool(
+            getattr(self.experiment.model, "pretrained", None) or (self.start and self.start.weights_only)
+        )
+        return self.data.val_samples > 0 and (was_trained if wanted == "auto" else wanted)
 
     @property
     def microbatches(self) -> int:

@@ -46,12 +46,12 @@ def key_reference() -> str:
         "# Key reference",
         "",
         "Generated from the schema by `make docs`. [Experiment files](experiment-files.md) explains how files combine.",
-        *_section("", schema, schema["$defs"]),
+        *_section("", schema, schema["$defs"], set()),
     ]
     return "\n".join(lines) + "\n"
 
 
-def _section(path: str, section: Schema, definitions: Schema) -> Iterator[str]:
+def _section(path: str, section: Schema, definitions: Schema, shown: set[str]) -> Iterator[str]:
     nested = {name: found for name, key in section["properties"].items() if (found := _references(key, definitions))}
     plain = {name: key for name, key in section["properties"].items() if name not in nested and "const" not in key}
     if plain:
@@ -60,17 +60,23 @@ def _section(path: str, section: Schema, definitions: Schema) -> Iterator[str]:
         default = "required" if name in section.get("required", []) else _default(key)
         yield f"| `{path}{name}` | {describe(key)} | {default} | {' '.join(key['description'].split())} |"
     for name, variants in nested.items():
+        if f"{path}{name}" in shown:  # several types of a section have it
+            yield from ["", f"It also has [`{path}{name}`](#{path.replace('.', '')}{name})."]
+            continue
+        shown.add(f"{path}{name}")
         yield from ["", f"## `{path}{name}`", "", section["properties"][name]["description"]]
         for variant in variants:
             if len(variants) > 1:
-                selector = variant["properties"]["type"].get("const", "file.py:name")
+                selector = f"type: {variant['properties']['type'].get('const', 'file.py:name')}"
+                selector = "pretrained: ..." if "pretrained" in variant.get("required", []) else selector
                 remark = " (default)" if variant is variants[0] else ""
-                yield from ["", f"### `type: {selector}`{remark}", "", variant["description"]]
-            yield from _section(f"{path}{name}.", variant, definitions)
+                yield from ["", f"### `{selector}`{remark}", "", variant["description"]]
+            yield from _section(f"{path}{name}.", variant, definitions, shown)
 
 
 def _references(key: Schema, definitions: Schema) -> list[Schema]:
-    options = key.get("anyOf") or key.get("oneOf") or [key.get("items", key)]
+    options = [option.get("items", option) for option in key.get("anyOf") or key.get("oneOf") or [key]]
+    options += key.get("patternProperties", {}).values()
     return [definitions[option["$ref"].rpartition("/")[2]] for option in options if "$ref" in option]
 
 

@@ -26,6 +26,15 @@ def escaped(value: Any) -> Any:
     return value.replace("${", "\\${") if isinstance(value, str) else value
 
 
+def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """The values within nested mappings and lists."""
+    if not isinstance(value, dict | list):
+        yield path, value
+        return
+    for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from leaves(child, (*path, key))
+
+
 def flatten(value: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:
     """The values within nested mappings, by their path."""
     if not isinstance(value, dict) or not value:

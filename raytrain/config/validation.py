@@ -9,11 +9,20 @@ from pydantic_core import ErrorDetails
 
 from raytrain.config.keys import Key, all_keys, key_at
 from raytrain.config.problems import Problem
-from raytrain.config.schema.base import USER_CODE, UserCode, sections_of, type_name
+from raytrain.config.schema.base import PRETRAINED, USER_CODE, UserCode, sections_of, type_name
 from raytrain.config.schema.experiment import Experiment
+from raytrain.config.schema.model import Llama, Pretrained
 from raytrain.config.spellings import ADVICE, OUR_KEY, OUR_SWEEP_KEY
 from raytrain.config.tree import KeyPath, Node, dotted
 from raytrain.core.text import did_you_mean, listed, nearest
+
+_EXAMPLES = {
+    "callbacks": "[{type: file.py:name}]",
+    "metrics": "{my_name: {type: file.py:name}}",
+    "mix": "[{path: a.txt, weight: 3}, {path: b.txt}]",
+    "groups": "[{match: head, lr: 1e-2}]",
+    "lora": "{rank: 8}",
+}
 
 
 @dataclass
@@ -101,7 +110,7 @@ def _explain(key: Key, detail: ErrorDetails, tree: Node, meant: str | None) -> P
         return Problem(node.origin, name, f"this key is required. {_example(key)}")
     if detail["type"] == "union_tag_invalid":
         stated = node.closest(("type",))
-        types = list(map(type_name, sections_of(key.field)))
+        types = [name for name in map(type_name, sections_of(key.field)) if name != PRETRAINED]
         mend = f"Use {listed('your own code as `file.py:name`' if one == USER_CODE else f'`{one}`' for one in types)}."
         return Problem(
             stated.origin,
@@ -140,8 +149,8 @@ def _example(key: Key, given: Node | None = None) -> str:
     name, sections = key.path[-1], sections_of(key.field)
     if not sections:
         return f"Set it to {key.accepts()}."
-    if name == "callbacks":
-        return "For example: `callbacks: [{type: file.py:name}]`."
+    if example := _EXAMPLES.get(str(name)):
+        return f"For example: `{name}: {example}`."
     if len(sections) > 1:
         stated = given.value if given and isinstance(given.value, str) and not given.template else None
         return f"For example: `{name}: {{type: {(stated or type_name(sections[0]))[:60]}}}`."
@@ -182,6 +191,8 @@ def _mend_unknown(key: Key, meant: str | None) -> str:
     name, parent = str(key.path[-1]), dotted(key.path[:-1])
     if name in ADVICE:
         return ADVICE[name]
+    if key.section is Pretrained and name in Llama.model_fields:
+        return "A pretrained model brings its own sizes. Remove this."
     if meant == name:
         return f"In a file, nest it: `{meant.replace('.', ': {', 1)}: ...}}`."
     if issubclass(key.section, UserCode) and not (meant or "").startswith(f"{parent}.{name[:2]}"):

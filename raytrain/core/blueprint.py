@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Size, Tensor, nn
@@ -35,6 +36,12 @@ class Blueprint:
     adapt: Callable[[Batch], Batch] = lambda batch: batch
     """Adds the inputs that the model needs and the data does not have."""
 
+    new_head: tuple[str, ...] = ()
+    """A classifier's own layers, which are trained whole even beside adapters."""
+
+    description: Mapping[str, Any] = field(default_factory=dict)
+    """Its sizes and its task, as JSON values."""
+
     @property
     def is_built_in(self) -> bool:
         return self.initial_value is not None
@@ -53,5 +60,7 @@ class Blueprint:
         self.fill_buffers()
         tensors = ModuleTensors(self.module)
         for name in tensors:
-            tensors.assign(name, self.initial(name, tensors[name]).to(device))
+            old = tensors[name]
+            # A pretrained value is a view of its file, and may be of another type.
+            tensors.assign(name, self.initial(name, old).to(device, old.dtype, copy=old.is_meta).contiguous())
         return self.module

@@ -36,11 +36,18 @@ class CheckpointWritten:
 
 
 @dataclass(frozen=True)
+class Converged:
+    """The run is finished at this step, short of its last, since its validation loss no longer falls."""
+
+    step: int
+
+
+@dataclass(frozen=True)
 class Caution:
     text: str
 
 
-Event = Placed | Started | Metrics | CheckpointWritten | Caution
+Event = Placed | Started | Metrics | CheckpointWritten | Converged | Caution
 Send = Callable[[Event], None]
 
 

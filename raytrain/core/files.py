@@ -16,8 +16,6 @@ def find_files(patterns: list[str], excluded: Path | None) -> list[Path]:
     """
     files = []
     for pattern in patterns:
-        if "://" in pattern:
-            raise InputError(f"{pattern} is a URI. Copy the data to a disk that all workers see.")
         path = Path(pattern)
         found = [file for match in glob_matches(pattern) for file in _files_in(match, excluded)]
         if not found and path.is_dir():

@@ -1,14 +1,22 @@
 """A module's weights and buffers by name, where a tied tensor is one tensor with several places."""
 
 from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 from itertools import chain
 
 from torch import Tensor, nn
+
+from raytrain.core.text import did_you_mean
 
 
 def is_within(name: str, module: str) -> bool:
     """Whether a dotted name is that module's own, or lies below it. The root's name is empty."""
     return not module or name == module or name.startswith(f"{module}.")
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a pattern, in which `*` stands for any text, names this or a module that holds it."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
 def is_sequential(module: nn.Module) -> bool:
@@ -44,6 +52,15 @@ class ModuleTensors:
 
     def weights_within(self, names: Iterable[str]) -> list[str]:
         return [name for name in self.within(names) if isinstance(self[name], nn.Parameter)]
+
+    def weights_matching(self, pattern: str) -> list[str]:
+        return [
+            name for name in self.weights_within([""]) if any(matches(alias, pattern) for alias in self.aliases[name])
+        ]
+
+    def no_match(self, pattern: str) -> str:
+        example = f" They have names such as `{next(iter(self), '')}`."
+        return f"no weight matches `{pattern}`.{did_you_mean(pattern, self._below) or example}"
 
     def assign(self, name: str, value: Tensor) -> None:
         """Put a new tensor in all of a name's places, so that ties hold."""

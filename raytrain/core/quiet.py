@@ -19,6 +19,7 @@ def quiet_environment(cluster_home: Path | None = None) -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "MLFLOW_MODEL_CATALOG_URI": "",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
         "WANDB_ERROR_REPORTING": "false",
     }
     if cluster_home is None:

@@ -141,6 +141,12 @@ class Location:
         return Path(draft.root, *draft.parts)
 
 
+def cache_folder(storage: Location) -> Path:
+    """For what can be made again. It must be on a disk, to be mapped into memory."""
+    own = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "raytrain")
+    return (storage.local / ".cache" if storage.local else own).absolute()
+
+
 def _sync_folder(folder: Path) -> None:
     """Make the names in a folder outlast a power cut, where its file system offers that."""
     with suppress(OSError):

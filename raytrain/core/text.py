@@ -6,10 +6,11 @@ import io
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 from raytrain.core.errors import InputError
 
-_CHUNK_BYTES = 1 << 22
+_CHUNK_BYTES = 1 << 20
 # UTF-32's marks come first, since the little-endian one begins like UTF-16's.
 _BYTE_ORDER_MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -23,27 +24,27 @@ def read_chunks(path: Path) -> Iterator[str]:
     """Stream a UTF-8, UTF-16 or UTF-32 file as text, without its byte order mark and with "\\n" line ends."""
     try:
         with path.open("rb") as file:
-            yield from _decode(path, file)
+            yield from decode(file, str(path), None, "Save the file as UTF-8.")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from None
 
 
-def _decode(path: Path, file: io.BufferedReader) -> Iterator[str]:
-    encoding = _detect_encoding(file.peek(256)[:256])
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    line = 1
+def decode(file: IO[bytes], name: str, encoding: str | None, mend: str) -> Iterator[str]:
+    raw, line = file.read(_CHUNK_BYTES), 1
+    is_found_out = not encoding or raw.startswith((codecs.BOM_UTF8, *dict(_BYTE_ORDER_MARKS)))
+    codec = codecs.getincrementaldecoder(_detect_encoding(raw[:256]) if is_found_out else str(encoding))
+    decoder = io.IncrementalNewlineDecoder(codec(), translate=True)
     while True:
-        raw = file.read(_CHUNK_BYTES)
         try:
             text = decoder.decode(raw, final=not raw)
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].count(b"\n")
-            raise InputError(f"{path}:{line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
+        except UnicodeError as error:
+            line += error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
+            raise InputError(f"{name}:{line}: this is not {encoding or 'UTF-8 or UTF-16'} text. {mend}") from None
         if text:
             yield text
         if not raw:
             return
-        line += text.count("\n")
+        raw, line = file.read(_CHUNK_BYTES), line + text.count("\n")
 
 
 def _detect_encoding(head: bytes) -> str:

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
+from raytrain.config.schema.data import UserData
 from raytrain.config.schema.experiment import Experiment
-from raytrain.config.schema.learning import UserData
 from raytrain.core import usercode
 from raytrain.core.batch import Batch, map_tensors
 from raytrain.core.devices import seed_generators
 from raytrain.core.errors import InputError
 from raytrain.core.seeds import derive_seed
-from raytrain.data.order import SampleOrder
+from raytrain.data.order import Mixture, SampleOrder
 from raytrain.data.sources import Source
 
 
@@ -26,12 +26,17 @@ class Batches:
         self._rank, self._ranks = rank, ranks
         self._size = experiment.train.global_batch_size
         self._seed = experiment.seed
-        self._collate = usercode.resolve(experiment.data.collate) if experiment.data.collate else None
-        self.runs_user_code = isinstance(experiment.data, UserData) or self._collate is not None
-        self.train_samples = min(len(source.train), experiment.train.overfit_samples or len(source.train))
+        self._collate = usercode.resolve(experiment.data.collate) if experiment.data.collate else source.collate
+        self.runs_user_code = isinstance(experiment.data, UserData) or experiment.data.collate is not None
+        sizes, self._overfit = [len(part) for part in source.train], experiment.train.overfit_samples
+        self.train_samples = min(sum(sizes), self._overfit or sum(sizes))
         self.val_samples = min(len(source.val), experiment.eval.max_samples or len(source.val))
         self.val_batches = math.ceil(self.val_samples / self._size)
-        self._order = SampleOrder(self.train_samples, self._seed, experiment.data.shuffle)
+        self._mixture = Mixture(source.weights)
+        self._orders = [
+            SampleOrder(size, derive_seed(self._seed, "part", part) if part else self._seed, experiment.data.shuffle)
+            for part, size in enumerate([self.train_samples] if self._overfit else sizes)
+        ]
         self._shift = 0
 
     def position(self, step: int) -> int:
@@ -44,7 +49,7 @@ class Batches:
 
     def train(self, step: int) -> Batch:
         def sample_at(position: int) -> Any:
-            sample = self._source.train[self._order[position]]
+            sample = self._sample_at(position)
             if self._source.length_at is None:
                 return sample
             length = self._source.length_at(step)
@@ -60,6 +65,14 @@ class Batches:
         """How many samples of a validation batch this rank has, and the most that any rank has."""
         samples = len(self._val_positions(number))
         return len(self._own_rows(samples)), math.ceil(samples / self._ranks)
+
+    def _sample_at(self, position: int) -> Any:
+        """Each part goes through its own epochs. Overfitting goes through the first positions of the unshuffled mix."""
+        if self._overfit:
+            part, draw = self._mixture[self._orders[0][position]]
+            return self._source.train[part][draw % len(self._source.train[part])]
+        part, draw = self._mixture[position]
+        return self._source.train[part][self._orders[part][draw]]
 
     def _val_positions(self, number: int) -> range:
         return range(number * self._size, min((number + 1) * self._size, self.val_samples))

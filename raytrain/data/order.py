@@ -1,9 +1,12 @@
 """Which sample stands at each position of the endless stream of epochs."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from raytrain.core.seeds import derive_seed
 
+_MIX_PERIOD = 10_000
 _ROUNDS = 6
 _MASK_64 = (1 << 64) - 1
 
@@ -26,6 +29,25 @@ class SampleOrder:
         while (index := _feistel(index, half_bits, key)) >= self.samples:
             pass
         return index
+
+
+class Mixture:
+    """Which part a position draws from, and the how-manieth draw from that part it is.
+
+    The positions repeat one evenly spread pattern, so here too any position costs the same.
+    """
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        relative = [weight / max(weights) for weight in weights]
+        quotas = [max(1, round(_MIX_PERIOD * share / sum(relative))) for share in relative]
+        self._quotas = [quota // math.gcd(*quotas) for quota in quotas]
+        draws = [(part, draw) for part, quota in enumerate(self._quotas) for draw in range(quota)]
+        self._pattern = sorted(draws, key=lambda one: (one[1] + 0.5) / self._quotas[one[0]])
+
+    def __getitem__(self, position: int) -> tuple[int, int]:
+        rounds, place = divmod(position, len(self._pattern))
+        part, draw = self._pattern[place]
+        return part, rounds * self._quotas[part] + draw
 
 
 def _feistel(value: int, half_bits: int, key: int) -> int:

@@ -1,7 +1,8 @@
 """The training and validation samples of each type of data."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,15 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raytrain.config.plan import DataSummary, PreparedPart
+from raytrain.config.schema.data import ChatData, Files, SyntheticData, UserData
 from raytrain.config.schema.experiment import Experiment
-from raytrain.config.schema.learning import SyntheticData, TextData, UserData
 from raytrain.core import usercode
 from raytrain.core.batch import IGNORE
 from raytrain.core.devices import seed_generators
 from raytrain.core.errors import InputError
 from raytrain.core.seeds import derive_seed
 from raytrain.data.corpus import Corpus
-from raytrain.data.tokenizers import Tokens
+from raytrain.data.samples import Conversations, Joined, Packs, Windows, held_out_rows, padded, validation_start
 
 
 class Samples(Protocol):
@@ -28,54 +30,59 @@ class Samples(Protocol):
 
 @dataclass(frozen=True)
 class Source:
-    train: Samples
+    train: Sequence[Samples]
+    """Each part of the mix."""
     val: Samples
+    weights: Sequence[float] = (1.0,)
     length_at: Callable[[int], int] | None = None
     """The length to which a step's sequences are cut."""
+    collate: Callable[[list[Any]], Any] | None = None
 
 
-def open_source(experiment: Experiment, cache: str | None) -> Source:
+def open_source(experiment: Experiment, prepared: DataSummary) -> Source:
     match experiment.data:
-        case TextData() as text:
-            assert cache is not None
-            return _text_source(text, Corpus(Path(cache)).tokens)
+        case Files() as files:
+            return _mixed_source(files, prepared)
         case SyntheticData() as synthetic:
             return _synthetic_source(synthetic, experiment.seed)
         case UserData() as own:
             return _user_source(own, experiment.seed)
 
 
-@dataclass(frozen=True)
-class Windows:
-    """Consecutive stretches of tokens, each with the tokens that follow as its target."""
-
-    tokens: Tokens
-    length: int
-    count: int
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        window = self.tokens[index * self.length : (index + 1) * self.length + 1]
-        inputs, targets = np.zeros(self.length, np.int64), np.full(self.length, IGNORE, np.int64)
-        inputs[: len(window) - 1], targets[: len(window) - 1] = window[:-1], window[1:]
-        return torch.from_numpy(inputs), torch.from_numpy(targets)
+def _mixed_source(config: Files, prepared: DataSummary) -> Source:
+    pads = isinstance(config, ChatData) and not config.packing
+    splits = [
+        _conversations(config, part, prepared.for_encoder_decoder)
+        if isinstance(config, ChatData)
+        else _windows(config, part)
+        for part in prepared.parts
+    ]
+    return Source(
+        train=[train for train, _ in splits],
+        val=Joined([val for _, val in splits]),
+        weights=[part.weight for part in prepared.parts],
+        collate=partial(padded, most=config.seq_len) if pads else None,
+    )
 
 
-def _text_source(config: TextData, tokens: Tokens) -> Source:
-    boundary, length = int(len(tokens) * (1 - config.val_fraction)), config.seq_len
-    train, val = tokens[:boundary], tokens[boundary:]
-    if len(train) <= length:
-        raise InputError(
-            f"the text has {len(train):,} training tokens, too few for one sample of {length:,}. "
-            "Give more text, or lower data.seq_len."
-        )
-    if config.val_fraction and len(val) < 2:
-        raise InputError("the text is too short to hold any of it out. Raise data.val_fraction, or set it to 0.")
-    # Validation pads its last window, so that all of its text counts.
-    val_windows = (len(val) - 2) // length + 1 if len(val) else 0
-    return Source(Windows(train, length, (len(train) - 1) // length), Windows(val, length, val_windows))
+def _windows(config: Files, part: PreparedPart) -> tuple[Samples, Samples]:
+    """Validation pads its last window, so that all of its text counts."""
+    train, val = Corpus(Path(part.train)), Corpus(Path(part.val or part.train))
+    boundary = len(train.tokens) if part.val else validation_start(train, config.val_fraction)
+    return (
+        Windows(train, range(boundary), config.seq_len, pads_the_last=False),
+        Windows(val, range(0 if part.val else boundary, len(val.tokens)), config.seq_len, pads_the_last=True),
+    )
+
+
+def _conversations(config: ChatData, part: PreparedPart, for_encoder_decoder: bool) -> tuple[Samples, Samples]:
+    corpus, other = Corpus(Path(part.train)), Corpus(Path(part.val or part.train))
+    held_out = held_out_rows(len(corpus.ends), 0 if part.val else config.val_fraction)
+    train = Conversations(corpus, np.flatnonzero(~held_out), for_encoder_decoder)
+    val = Conversations(
+        other, np.arange(len(other.ends)) if part.val else np.flatnonzero(held_out), for_encoder_decoder
+    )
+    return (Packs(train, config.seq_len), Packs(val, config.seq_len)) if config.packing else (train, val)
 
 
 @dataclass(frozen=True)
@@ -103,7 +110,7 @@ def _synthetic_source(config: SyntheticData, seed: int) -> Source:
         return shortest + derive_seed(seed, "length", step) % (config.seq_len - shortest + 1)
 
     return Source(
-        train=RandomTokens(config, derive_seed(seed, "train tokens"), config.samples),
+        train=[RandomTokens(config, derive_seed(seed, "train tokens"), config.samples)],
         val=RandomTokens(config, derive_seed(seed, "val tokens"), config.val_samples),
         length_at=length_at,
     )
@@ -127,4 +134,4 @@ def _user_source(config: UserData, seed: int) -> Source:
             )
     if len(splits["train"]) == 0:
         raise InputError(f"{config.type} returned no training samples. Check its `args`.")
-    return Source(splits["train"], splits["val"])
+    return Source([splits["train"]], splits["val"])

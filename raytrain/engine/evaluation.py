@@ -1,4 +1,4 @@
-"""The validation loss: every sample counts once."""
+"""Evaluation on the validation set: every sample counts once."""
 
 import math
 from collections.abc import Sequence
@@ -9,12 +9,16 @@ import torch
 from torch import Tensor
 
 from raytrain.core.batch import Batch
-from raytrain.engine.objective import Totals, loss_metrics
+from raytrain.engine.measures import Measures
 from raytrain.engine.training import Training
 from raytrain.models.modes import evaluation_mode
 
 
 class Evaluation:
+    def on_train_start(self, training: Training) -> None:
+        if training.plan.evaluates_at_start and training.step + 1 == training.plan.first_step:
+            training.metrics |= evaluate(training)
+
     def on_step_start(self, training: Training) -> None:
         training.reports |= self._is_due(training)
 
@@ -27,11 +31,13 @@ class Evaluation:
 
 
 def evaluate(training: Training) -> dict[str, float]:
-    model, size, totals = training.parallel_model, training.plan.micro_batch_size, Totals()
+    model, size = training.parallel_model, training.plan.micro_batch_size
+    split_argmax = model.split_logits.argmax if model.split_logits else None
+    measures = Measures(training.plan.experiment, training.objective.loss, training.mesh.device, split_argmax)
 
     def score(counted: Sequence[Batch], number: int, output: Any) -> Tensor:
         if number < len(counted):
-            totals.add(training.objective.terms(output, counted[number].target))
+            measures.add(output, counted[number].target)
         return torch.zeros(())
 
     model.share_buffers()
@@ -43,5 +49,6 @@ def evaluate(training: Training) -> dict[str, float]:
             # A rank with fewer samples still has to take part when the others gather its shards.
             idle = [batch.rows(0, 1)] * (math.ceil(most / size) - len(counted))
             model.forward([*counted, *idle], partial(score, counted))
-            training.link.advance(training.step)
-    return loss_metrics("val", totals.means(training.mesh))
+            if training.step:  # the first step may take any time, as it compiles
+                training.link.advance(training.step)
+    return measures.metrics(training.mesh, of_language=training.plan.description["is_language_model"])

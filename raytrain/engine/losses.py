@@ -21,7 +21,7 @@ UNNAMED = "loss"
 
 
 def cross_entropy(output: Any, target: Any) -> Terms:
-    logits = _logits(output, target)
+    logits = logits_of(output, target)
     if logits.shape[:-1] == target.shape:
         logits, target = logits.flatten(0, -2), target.flatten()
     labels = target.float() if target.is_floating_point() else target.long()
@@ -34,13 +34,13 @@ def build_loss(config: Loss, device: torch.device) -> LossFunction:
 
 def split_cross_entropy(split: Callable[[Tensor, Tensor], Tensor], output: Any, target: Any) -> Terms:
     """Cross-entropy where each tensor-parallel rank has the logits of some classes."""
-    logits = _logits(output, target)
+    logits = logits_of(output, target)
     if logits.shape[:-1] != target.shape or target.is_floating_point():
         raise InputError("loss: split logits need one class label for each. Plan that layer as `column_gather`.")
     return {UNNAMED: split(logits.flatten(0, -2), target.flatten().long())}
 
 
-def _logits(output: Any, target: Any) -> Tensor:
+def logits_of(output: Any, target: Any) -> Tensor:
     logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
     if not isinstance(logits, Tensor) or not isinstance(target, Tensor):
         raise InputError(

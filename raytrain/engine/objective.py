@@ -27,12 +27,12 @@ class Objective:
         self.mesh = mesh
         self.nominal_count = plan.experiment.train.global_batch_size * max(plan.data.tokens_per_sample, 1)
         self._may_have_several_terms = isinstance(config, UserCode)
-        self._loss = partial(split_cross_entropy, split_loss) if split_loss else build_loss(config, mesh.device)
+        self.loss = partial(split_cross_entropy, split_loss) if split_loss else build_loss(config, mesh.device)
         if plan.compile and not isinstance(config, UserCode):
-            self._loss = torch.compile(self._loss)
+            self.loss = torch.compile(self.loss)
 
     def terms(self, output: Any, target: Any) -> dict[str, "Term"]:
-        return {name: Term.of(values, target) for name, values in self._loss(output, target).items()}
+        return {name: Term.of(values, target) for name, values in self.loss(output, target).items()}
 
     def tally(self, microbatches: Sequence[Batch], loss_scale: float) -> "Tally":
         targets = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
@@ -75,12 +75,12 @@ class Totals:
                 name, 0
             )
 
-    def means(self, mesh: Mesh) -> dict[str, float]:
+    def means(self, mesh: Mesh | None) -> dict[str, float]:
         """Each term's mean over all ranks, of which some may have scored nothing."""
         sums: dict[str, float] = {}
         counts: dict[str, float] = {}
-        own = {name: pair.tolist() for name, pair in self._totals.items() if mesh.tensor.rank == 0}
-        for totals in mesh.world.gather(own):
+        own = {name: pair.tolist() for name, pair in self._totals.items() if not mesh or mesh.tensor.rank == 0}
+        for totals in mesh.world.gather(own) if mesh else [own]:
             for name, (total, count) in totals.items():
                 sums[name], counts[name] = sums.get(name, 0) + total, counts.get(name, 0) + count
         return {name: total / max(counts[name], 1) for name, total in sums.items()}

@@ -1,5 +1,6 @@
 """From an experiment's `optimizer` section to an optimizer."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,19 +10,30 @@ from raytrain.config.schema.base import UserCode
 from raytrain.config.schema.learning import Adam, AdamW, Optimizer, Sgd
 from raytrain.core import usercode
 from raytrain.core.errors import InputError
+from raytrain.core.module_tensors import ModuleTensors
+
+FOLLOWS = "follows_peak"
+"""In a group with a rate of its own: the peak whose schedule it follows, in proportion."""
 
 
-def build_optimizer(config: Optimizer, trained: list[nn.Parameter]) -> torch.optim.Optimizer:
+def build_optimizer(
+    config: Optimizer, trained: Mapping[str, nn.Parameter], model: ModuleTensors | None = None
+) -> torch.optim.Optimizer:
+    """`model` knows the names that `optimizer.groups` go by."""
     if isinstance(config, UserCode):
-        optimizer = usercode.call(config.type, config.args, trained)
+        optimizer = usercode.call(config.type, config.args, list(trained.values()))
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise InputError(f"{config.type} returned a {type(optimizer).__name__}. Return a torch.optim.Optimizer.")
         return optimizer
 
-    groups: list[dict[str, Any]] = [
-        {"params": [weight for weight in trained if weight.ndim >= 2], "weight_decay": config.weight_decay},
-        {"params": [weight for weight in trained if weight.ndim < 2], "weight_decay": 0.0},
-    ]
+    rest, own_groups = dict(trained), []
+    for group in config.groups:
+        names = {name for pattern in group.patterns for name in (model.weights_matching(pattern) if model else ())}
+        members = [rest.pop(name) for name in list(rest) if name in names]
+        rates = {"lr": config.lr if group.lr is None else group.lr, FOLLOWS: config.lr}
+        decay = {} if group.weight_decay is None else {"weight_decay": group.weight_decay}
+        own_groups += [part | rates | decay for part in _by_decay(members, config.weight_decay)]
+    groups = [*_by_decay(list(rest.values()), config.weight_decay), *own_groups]
     match config:
         case Sgd():
             # The fused kernel fails if one weight gets its first gradient, and so its momentum, later than another.
@@ -29,6 +41,13 @@ def build_optimizer(config: Optimizer, trained: list[nn.Parameter]) -> torch.opt
         case Adam() | AdamW():
             kind = torch.optim.AdamW if isinstance(config, AdamW) else torch.optim.Adam
             return kind(groups, config.lr, (config.betas[0], config.betas[1]), config.eps, fused=True)
+
+
+def _by_decay(weights: list[nn.Parameter], decay: float) -> list[dict[str, Any]]:
+    return [
+        {"params": [weight for weight in weights if weight.ndim >= 2], "weight_decay": decay},
+        {"params": [weight for weight in weights if weight.ndim < 2], "weight_decay": 0.0},
+    ]
 
 
 def updates_parts_alike(config: UserCode, *, within_tensors: bool) -> bool:
@@ -41,7 +60,7 @@ def updates_parts_alike(config: UserCode, *, within_tensors: bool) -> bool:
 
     def trained(parts: list[tuple[int, slice]]) -> Tensor:
         held = [nn.Parameter(weights[part].clone()) for part in parts]
-        optimizer = build_optimizer(config, held)
+        optimizer = build_optimizer(config, {str(place): weight for place, weight in enumerate(held)})
         for gradient in gradients:
             for weight, part in zip(held, parts, strict=True):
                 weight.grad = gradient[part].clone()

@@ -16,6 +16,7 @@ from raytrain.config.schema.base import UserCode
 from raytrain.config.schema.learning import Constant, Cosine, Linear, LrScheduler, Wsd, in_steps
 from raytrain.core import usercode
 from raytrain.core.errors import InputError
+from raytrain.engine.optimizers import FOLLOWS
 
 
 class Schedule(Protocol):
@@ -76,7 +77,8 @@ class _Function:
     def seek(self, done: int, state: None) -> None:
         self._done: int = done
         for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
-            group["lr"] = self._rate(peak, done)
+            followed = group.get(FOLLOWS) or peak
+            group["lr"] = self._rate(followed, done) * (1 if followed == peak else peak / followed)
 
 
 class _Stepped:

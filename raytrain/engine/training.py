@@ -101,7 +101,7 @@ def set_up(plan: Plan, link: Link) -> Training:
     experiment = plan.experiment
     device = devices.current_device(plan.workers.gpu)
     devices.allow_tf32(device, experiment.performance.tf32)
-    devices.choose_attention_kernel(device, plan.precision, plan.data.tokens_per_sample)
+    devices.choose_attention_kernel(device, plan.precision, plan.data.longest_sample)
     mesh = Mesh(plan.degrees, device, experiment.parallel.timeout_s)
 
     sending = threading.Lock()  # checkpoints are announced from their own thread
@@ -119,17 +119,17 @@ def set_up(plan: Plan, link: Link) -> Training:
     model = parallelize(blueprint, plan, mesh)
     log.info("holding %d parameters on %s", sum(held.piece.tensor.numel() for held in model.weights.values()), device)
 
-    batches = Batches(open_source(experiment, plan.data.cache), experiment, mesh.data.rank, mesh.data.size)
+    batches = Batches(open_source(experiment, plan.data), experiment, mesh.data.rank, mesh.data.size)
     if (batches.train_samples, batches.val_samples) != (plan.data.train_samples, plan.data.val_samples):
         raise InputError("data: this worker's dataset differs in length from the driver's. Give all the same files.")
-    updater = Updater(experiment.optimizer, model.weights, device, experiment.performance.offload)
+    updater = Updater(experiment.optimizer, model.weights, model.tensors, device, experiment.performance.offload)
     may_skip = experiment.train.on_non_finite == "skip"
     return Training(
         plan,
         mesh,
         model,
         Loader(batches, device, plan.loader_processes),
-        Objective(plan, mesh, model.split_cross_entropy),
+        Objective(plan, mesh, model.split_logits.cross_entropy if model.split_logits else None),
         updater,
         build_schedule(experiment.lr_scheduler, updater.optimizer, plan.steps),
         LossScale() if plan.precision == "fp16" else None,

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from raytrain.config.schema.learning import Optimizer
 from raytrain.core import devices
+from raytrain.core.module_tensors import ModuleTensors
 from raytrain.engine.optimizers import build_optimizer
 from raytrain.parallel.weights import HeldWeight
 
@@ -16,7 +17,12 @@ class Updater:
     """The optimizer sees plain tensors on any layout: the weights themselves, their shards, or copies on the host."""
 
     def __init__(
-        self, config: Optimizer, weights: Mapping[str, HeldWeight], device: torch.device, offload: bool
+        self,
+        config: Optimizer,
+        weights: Mapping[str, HeldWeight],
+        model: ModuleTensors,
+        device: torch.device,
+        offload: bool,
     ) -> None:
         self._weights, self._device, self._offload = weights, device, offload
         self.targets = {
@@ -24,7 +30,7 @@ class Updater:
         }
         self._host_gradients = {name: devices.host_copy(weights[name].piece.tensor) for name in self.targets if offload}
         # torch's optimizers refuse an empty list, which is what a wholly frozen stage has.
-        self.optimizer = build_optimizer(config, list(self.targets.values()) or [nn.Parameter(torch.empty(0))])
+        self.optimizer = build_optimizer(config, self.targets or {"": nn.Parameter(torch.empty(0))}, model)
         self._first_settings = [_settings(group) for group in self.optimizer.param_groups]
 
     @torch.no_grad()

@@ -1,7 +1,8 @@
 """What every command that starts workers does first."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
 
 from raytrain.config.loader import check, refusal
@@ -13,16 +14,40 @@ from raytrain.core.signals import StopRequest, stopping_on_signals
 from raytrain.core.storage import Location
 from raytrain.core.usercode import working_in
 from raytrain.data.prepare import prepare_data
+from raytrain.data.text.encoding import Map
+from raytrain.data.tokenizing import Means
+from raytrain.launch.cluster import open_cluster
+from raytrain.launch.view import View
+from raytrain.models.pretrained import with_revision
 
 
 @contextmanager
-def prepared(experiment: Experiment, stop: StopRequest | None = None) -> Iterator[tuple[DataSummary, StopRequest]]:
-    """Check the experiment, and get its data ready `quietly`."""
+def prepared(
+    experiment: Experiment, view: View, stop: StopRequest | None = None
+) -> Iterator[tuple[Experiment, DataSummary, StopRequest]]:
+    """Check the experiment, settle its model's revision and get its data ready, `quietly`."""
     check(experiment)
     with quietly(experiment, stop) as stop:
-        with working_in(experiment.working_dir):
-            data = prepare_data(experiment)
-        yield data, stop
+        experiment = with_revision(experiment)
+        with working_in(experiment.working_dir), means_to_prepare(view) as means:
+            data = prepare_data(experiment, means)
+        yield experiment, data, stop
+
+
+@contextmanager
+def means_to_prepare(view: View) -> Iterator[Means]:
+    """A cluster is opened only for a corpus that needs it."""
+    with ExitStack() as lifetime:
+
+        @cache
+        def cluster_map() -> Map:
+            cluster = lifetime.enter_context(open_cluster(in_process=False))
+            cluster.connect()
+            from raytrain.launch.cluster_map import map_on_cluster  # Ray reads its environment as it is imported
+
+            return partial(map_on_cluster, cluster.resources)
+
+        yield Means(view.progress, cluster_map)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from raytrain.runs.identity import Identity, identity_of, starting_at
 from raytrain.runs.recorder import recording
 from raytrain.runs.start import find_start, start_cautions
 from raytrain.runs.trackers import check_installed
-from raytrain.tools.sample import Sampler
+from raytrain.tools.writing import check_sample, sample_of
 
 
 def submit(
@@ -38,8 +38,8 @@ def submit(
         experiment = debug.on_one_rank(experiment)
     with blaming(experiment, "tracking"):
         check_installed(experiment.tracking)
-    with prepared(experiment, stop) as (data, stop):
-        sampler = Sampler(experiment, data) if experiment.sample else None
+    with prepared(experiment, view, stop) as (experiment, data, stop):
+        check_sample(experiment, data)
         fresh = fresh and not is_retry(experiment)
         identity = identity_of(experiment, data.fingerprint)
         start = find_start(experiment, identity, fresh=fresh)
@@ -50,7 +50,7 @@ def submit(
             run = match.run
         else:
             run = _train(experiment, data, identity, start, match, view, stop, in_process)
-        return replace(run.result(), sample=sample_of(sampler, run, view) if sampler else None)
+        return replace(run.result(), sample=sample_or_warning(experiment, run, view))
 
 
 def _train(
@@ -89,9 +89,10 @@ def _train(
     return run
 
 
-def sample_of(sampler: Sampler, run: RunFolder, view: View) -> str | None:
-    checkpoint = run.checkpoints.at(max(run.expected_checkpoints(), default=0))
-    if damage := checkpoint.damage():
-        view.warn(f"There is no sample, since the last checkpoint is damaged ({damage}).")
+def sample_or_warning(experiment: Experiment, run: RunFolder, view: View) -> str | None:
+    """The run has finished, whatever becomes of its sample."""
+    try:
+        return sample_of(experiment, run) if experiment.sample else None
+    except RaytrainError as error:
+        view.warn(f"There is no sample. {error}")
         return None
-    return sampler.write(checkpoint)

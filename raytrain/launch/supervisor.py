@@ -7,7 +7,7 @@ from collections.abc import Callable
 from raytrain.config.plan import Plan
 from raytrain.config.schema.base import seconds
 from raytrain.core.errors import Mishap
-from raytrain.core.events import Caution, Event, Link, Metrics, Placed, Started
+from raytrain.core.events import Caution, Converged, Event, Link, Metrics, Placed, Started
 from raytrain.core.signals import Stopped, StopRequest
 from raytrain.core.text import counted
 from raytrain.engine.loop import train
@@ -55,7 +55,7 @@ class Supervisor:
             self._fit_to_cluster()
             self._recorder.begin_attempt(self._plan)
             lost = self._attempt()
-            if not lost and self._recorder.saved_step == self._plan.steps:
+            if not lost and self._recorder.is_finished:
                 return
             self._heed_stop()
             self._cluster.settle()
@@ -128,6 +128,8 @@ class Supervisor:
                 self._view.started(self._run, step)
             case Metrics(step, values):
                 self._view.metrics(step, values)
+            case Converged(step):
+                self._view.note(f"val/loss no longer falls, so the run finishes early, at step {step:,}.")
             case Caution(text):
                 self._view.warn(text)
 

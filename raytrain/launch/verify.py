@@ -36,7 +36,7 @@ def verify(experiment: Experiment, view: View, steps: int) -> Verdict:
     with _scratch_storage(experiment) as storage:
         experiment = in_exact_arithmetic(experiment).model_copy(update={"storage": storage.uri})
         run = RunFolder(storage, "verify", 1)
-        with prepared(experiment) as (data, _):
+        with prepared(experiment, view) as (experiment, data, _):
             with open_cluster(in_process=False) as cluster:
                 with working_in(experiment.working_dir):
                     plan = replace(make_plan(experiment, data, cluster.resources), dropout=False)

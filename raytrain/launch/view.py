@@ -1,6 +1,7 @@
 """What a submission tells whoever is watching."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from raytrain.config.plan import Plan
 from raytrain.config.schema.experiment import Experiment
@@ -16,6 +17,10 @@ class View:
 
     def warn(self, text: str) -> None:
         pass
+
+    def progress(self, task: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
+        """Of preparing the data. Gives a function to call with each amount that has been done."""
+        return nullcontext(lambda _amount: None)
 
     def planned(self, plan: Plan) -> None:
         pass

@@ -1,8 +1,9 @@
 """From an experiment's `model` section to a blueprint."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,32 +11,64 @@ import torch
 from torch import Size, Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from raytrain.config.schema.base import UserCode
+from raytrain.config.schema.base import Section, UserCode
+from raytrain.config.schema.data import ChatData
 from raytrain.config.schema.experiment import Experiment
-from raytrain.config.schema.learning import Gpt, Llama, Transformer, UserData
+from raytrain.config.schema.model import Gpt, HuggingFace, Llama, Pretrained, Transformer
 from raytrain.core import usercode
 from raytrain.core.blueprint import Blueprint
 from raytrain.core.devices import seed_generators
 from raytrain.core.errors import InputError
+from raytrain.core.module_tensors import ModuleTensors
 from raytrain.core.seeds import derive_seed
 from raytrain.models import gpt, llama
-from raytrain.models.hugging_face import hugging_face_model
+from raytrain.models.conversion import their_place
+from raytrain.models.hugging_face import hugging_face_model, keeping_examples_apart
+from raytrain.models.lora import with_adapters
+from raytrain.models.pretrained import PretrainedWeights, built_in_for
 from raytrain.models.structure import find_blocks, find_chain
 
 
 def build_model(experiment: Experiment, data_vocab_size: int | None) -> Blueprint:
     """A built-in model comes on the meta device. Any other comes with its initial weights."""
-    config = experiment.model
+    section, data = experiment.model, experiment.data
+    packed_length = data.seq_len if isinstance(data, ChatData) and data.packing else 0
+    config = built_in_for(section) if isinstance(section, Pretrained) else section
     if isinstance(config, Gpt | Llama):
-        return _built_in(config, experiment, data_vocab_size)
-    if isinstance(config, UserCode):
-        return _user_model(config, experiment.seed)
-    return hugging_face_model(config, data_vocab_size, experiment.seed)
+        blueprint = _built_in(config, experiment, data_vocab_size)
+    elif isinstance(config, HuggingFace):
+        blueprint = hugging_face_model(config, data_vocab_size, experiment.seed)
+        blueprint = keeping_examples_apart(blueprint, packed_length) if packed_length else blueprint
+    else:
+        blueprint = _user_model(config, experiment.seed)
+        if packed_length and "position_ids" not in inspect.signature(blueprint.module.forward).parameters:
+            raise InputError("it takes no `position_ids`, by which it must keep packed examples apart. Do not pack.")
+    if config.lora:
+        with without_weights() if blueprint.is_built_in else nullcontext():
+            blueprint = with_adapters(blueprint, config.lora, experiment.seed, partial(_their_name, config))
+    _freeze(blueprint.module, config.freeze)
+    return blueprint
+
+
+def _their_name(config: Section, layer: str) -> str:
+    return their_place(config, layer).module if isinstance(config, Gpt | Llama) else layer
+
+
+def _freeze(module: nn.Module, patterns: list[str]) -> None:
+    tensors = ModuleTensors(module)
+    for pattern in patterns:
+        if not (found := tensors.weights_matching(pattern)):
+            raise InputError(f"model.freeze: {tensors.no_match(pattern)}")
+        for name in found:
+            tensors[name].requires_grad_(False)
 
 
 def _built_in(config: Gpt | Llama, experiment: Experiment, data_vocab_size: int | None) -> Blueprint:
-    vocab_size, length = config.vocab_size or data_vocab_size, max_length(experiment)
-    assert vocab_size
+    vocab_size, length = (
+        config.vocab_size or data_vocab_size,
+        config.max_seq_len or getattr(experiment.data, "seq_len", 0),
+    )
+    assert vocab_size and length
     with without_weights():
         module = (
             gpt.GptModel(config, vocab_size, length)
@@ -43,21 +76,19 @@ def _built_in(config: Gpt | Llama, experiment: Experiment, data_vocab_size: int 
             else llama.LlamaModel(config, vocab_size, length)
         )
     blocks = tuple(f"blocks.{layer}" for layer in range(config.layers))
+    initial_value: Callable[[str, Size], Tensor] = partial(_initial_value, config, experiment.seed)
+    if isinstance(experiment.model, Pretrained):
+        initial_value = weights = PretrainedWeights(experiment.model, config)
+        weights.check({name: weight.shape for name, weight in module.named_parameters()})
+    sizes = config.model_dump() | {"vocab_size": vocab_size, "max_seq_len": length}
     return Blueprint(
         module,
-        partial(_initial_value, config, experiment.seed),
+        initial_value,
         blocks,
         chain=("embed", *blocks, "norm", "head"),
         tensor_plan=gpt.TENSOR_PLAN if config.type == "gpt" else llama.TENSOR_PLAN,
+        description={"built_in": sizes, "task": "causal", "max_length": length},
     )
-
-
-def max_length(experiment: Experiment) -> int:
-    """The longest sequence that the experiment's built-in model reads."""
-    assert isinstance(experiment.model, Transformer)
-    length = experiment.model.max_seq_len or (not isinstance(experiment.data, UserData) and experiment.data.seq_len)
-    assert length
-    return length
 
 
 def _initial_value(config: Transformer, seed: int, name: str, shape: Size) -> Tensor:

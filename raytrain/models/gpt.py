@@ -3,7 +3,7 @@
 from torch import Tensor, arange, nn
 from torch.nn import functional as F
 
-from raytrain.config.schema.learning import Gpt
+from raytrain.config.schema.model import Gpt
 from raytrain.models.attention import Attention
 
 TENSOR_PLAN = {
@@ -18,6 +18,21 @@ TENSOR_PLAN = {
     "blocks.*.mlp.down": "row",
     "head": "logits",
 }
+HUGGING_FACE_NAMES = {
+    "embed.tokens": "transformer.wte",
+    "embed.positions": "transformer.wpe",
+    "blocks": "transformer.h",
+    "attention_norm": "ln_1",
+    "attention.query": "attn.c_attn",
+    "attention.key": "attn.c_attn",
+    "attention.value": "attn.c_attn",
+    "attention.out": "attn.c_proj",
+    "mlp_norm": "ln_2",
+    "mlp.up": "mlp.c_fc",
+    "mlp.down": "mlp.c_proj",
+    "norm": "transformer.ln_f",
+    "head": "lm_head",
+}
 
 
 class Embedding(nn.Module):
@@ -27,8 +42,8 @@ class Embedding(nn.Module):
         self.positions = nn.Embedding(max_length, config.hidden)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, input_ids: Tensor) -> Tensor:
-        positions = arange(input_ids.size(1), device=input_ids.device)
+    def forward(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
+        positions = arange(input_ids.size(1), device=input_ids.device) if position_ids is None else position_ids
         return self.dropout(self.tokens(input_ids) + self.positions(positions))
 
 
@@ -52,8 +67,8 @@ class Block(nn.Module):
         self.mlp = FeedForward(config)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), attention_mask))
+    def forward(self, x: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), attention_mask, position_ids))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
@@ -67,8 +82,10 @@ class GptModel(nn.Module):
         if config.tie_embeddings:
             self.head.weight = self.embed.tokens.weight
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        x = self.embed(input_ids)
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
+    ) -> Tensor:
+        x = self.embed(input_ids, position_ids=position_ids)
         for block in self.blocks:
-            x = block(x, attention_mask=attention_mask)
+            x = block(x, attention_mask=attention_mask, position_ids=position_ids)
         return self.head(self.norm(x))

@@ -5,7 +5,7 @@ import math
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from raytrain.config.schema.learning import Llama
+from raytrain.config.schema.model import Llama
 from raytrain.models.attention import Attention, Rotary
 
 TENSOR_PLAN = {
@@ -21,13 +21,32 @@ TENSOR_PLAN = {
     "blocks.*.mlp.down": "row",
     "head": "logits",
 }
+HUGGING_FACE_NAMES = {
+    "embed": "model.embed_tokens",
+    "blocks": "model.layers",
+    "attention_norm": "input_layernorm",
+    "attention.query": "self_attn.q_proj",
+    "attention.key": "self_attn.k_proj",
+    "attention.value": "self_attn.v_proj",
+    "attention.out": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm",
+    "mlp.gate": "mlp.gate_proj",
+    "mlp.up": "mlp.up_proj",
+    "mlp.down": "mlp.down_proj",
+    "norm": "model.norm",
+    "head": "lm_head",
+}
+
+
+def inner_width(config: Llama) -> int:
+    """Three matrices of 8/3 the width hold as many weights as two of 4 times. Multiples of 64 multiply fastest."""
+    return config.ffn_hidden or 64 * math.ceil(8 / 3 * config.hidden / 64)
 
 
 class FeedForward(nn.Module):
     def __init__(self, config: Llama) -> None:
         super().__init__()
-        # Three matrices of 8/3 the width hold as many weights as two of 4 times. Multiples of 64 multiply fastest.
-        inner = config.ffn_hidden or 64 * math.ceil(8 / 3 * config.hidden / 64)
+        inner = inner_width(config)
         self.gate = nn.Linear(config.hidden, inner, config.bias)
         self.up = nn.Linear(config.hidden, inner, config.bias)
         self.down = nn.Linear(inner, config.hidden, config.bias)
@@ -48,15 +67,15 @@ class Block(nn.Module):
         self.mlp = FeedForward(config)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), attention_mask))
+    def forward(self, x: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), attention_mask, position_ids))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
 class LlamaModel(nn.Module):
     def __init__(self, config: Llama, vocab_size: int, max_length: int) -> None:
         super().__init__()
-        rotary = Rotary(config.hidden // config.heads, max_length, config.rope_theta)
+        rotary = Rotary(config.hidden // config.heads, max_length, config.rope_theta, config.rope_scaling)
         self.embed = nn.Embedding(vocab_size, config.hidden)
         self.blocks = nn.ModuleList(Block(config, rotary) for _ in range(config.layers))
         self.norm = nn.RMSNorm(config.hidden, config.norm_eps)
@@ -64,8 +83,10 @@ class LlamaModel(nn.Module):
         if config.tie_embeddings:
             self.head.weight = self.embed.weight
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
+    ) -> Tensor:
         x = self.embed(input_ids)
         for block in self.blocks:
-            x = block(x, attention_mask=attention_mask)
+            x = block(x, attention_mask=attention_mask, position_ids=position_ids)
         return self.head(self.norm(x))

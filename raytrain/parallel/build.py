@@ -50,7 +50,7 @@ def parallelize(blueprint: Blueprint, plan: Plan, mesh: Mesh) -> ParallelModel:
         executor=executor,
         sharding=placement.sharding,
         gradient_sums=_gradient_sums(weights, placement, tensor, executor, mesh),
-        split_cross_entropy=tensor.cross_entropy,
+        split_logits=tensor.logits,
     )
 
 

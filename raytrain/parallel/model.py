@@ -1,7 +1,7 @@
 """One rank's part of a model: what the engine trains, whatever the layout."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +17,7 @@ from raytrain.parallel.executor import Executor, Score
 from raytrain.parallel.gradients import GradientSum
 from raytrain.parallel.mesh import Mesh
 from raytrain.parallel.sharding import Sharding
+from raytrain.parallel.tensor.layers import SplitLogits
 from raytrain.parallel.weights import HeldWeight
 
 
@@ -32,7 +33,7 @@ class ParallelModel:
     sharding: Sharding
     gradient_sums: list[GradientSum]
     """What the backward pass has left to do, in order."""
-    split_cross_entropy: Callable[[Tensor, Tensor], Tensor] | None
+    split_logits: SplitLogits | None
     """Set if each tensor-parallel rank has a part of the logits."""
 
     @property

@@ -41,7 +41,8 @@ class Placement:
         self._pieces: dict[str, Piece] = {}
 
     def place(self, stages: Sequence[StageModule]) -> dict[str, HeldWeight]:
-        """Each block is sharded as soon as it has its values, so a rank never has more than one too many."""
+        """A model on the meta device gets its values last, so that a rank reads only its own part of each."""
+        unfilled = {name: self.tensors[name] for name in self.own if self.tensors[name].is_meta}
         for name in self.ranks.keys() - set(self.own):
             self.tensors.assign(name, self.tensors[name].detach().to("meta"))
         if self._pipeline:
@@ -50,7 +51,10 @@ class Placement:
         else:
             self._place_root(self._blueprint.module, [""])
         self._fill(self.own)
-        return {name: self._held(name) for name in self.own if isinstance(self.tensors[name], nn.Parameter)}
+        weights = {name: self._held(name) for name in self.own if isinstance(self.tensors[name], nn.Parameter)}
+        for name, outline in unfilled.items():
+            weights[name].piece.fill_from(self._blueprint.initial(name, outline))
+        return weights
 
     def _place_root(self, root: nn.Module, parts: Sequence[str]) -> None:
         for block in self._blueprint.blocks:
@@ -70,9 +74,11 @@ class Placement:
     def _fill(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self._pieces:
-                piece = self._tensor.own_part(name, self._blueprint.initial(name, self.tensors[name]))
-                # A slice must be copied, or it would keep the whole alive.
-                value = piece.tensor.to(self._mesh.device, copy=self._tensor.is_split(name)).contiguous()
+                piece, device = self._tensor.own_part(name, self.tensors[name].detach()), self._mesh.device
+                if piece.tensor.is_meta:
+                    value = torch.empty(piece.tensor.shape, dtype=piece.tensor.dtype, device=device)
+                else:  # a slice must be copied, or it would keep the whole alive
+                    value = piece.tensor.to(device, copy=self._tensor.is_split(name)).contiguous()
                 self.tensors.assign(name, value)
                 self._pieces[name] = piece.holding(torch.empty_like(value, device="meta"))
 

@@ -1,17 +1,26 @@
 """What the file alone does not show to be wrong, or to have no effect."""
 
 from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
 
 from raytrain.config.layout import ZERO_BUBBLE_SCHEDULES, Degrees
-from raytrain.config.loader import blaming, refusal
+from raytrain.config.loader import blaming, check, refusal
 from raytrain.config.plan import DataSummary
 from raytrain.config.rules import Conflict, workable_counts
 from raytrain.config.schema.base import UserCode
 from raytrain.config.schema.experiment import Experiment
-from raytrain.config.schema.learning import Transformer
+from raytrain.config.schema.learning import CrossEntropy
+from raytrain.config.schema.model import Transformer
 from raytrain.core import usercode
+from raytrain.core.batch import IGNORE, Batch, has_labels
+from raytrain.core.blueprint import Blueprint
 from raytrain.core.errors import InputError
+from raytrain.core.module_tensors import ModuleTensors
 from raytrain.core.text import listed
+from raytrain.data.batches import Batches
+from raytrain.data.sources import open_source
 from raytrain.engine.optimizers import updates_parts_alike
 
 
@@ -19,13 +28,71 @@ def check_against_data(experiment: Experiment, data: DataSummary) -> None:
     model, found = experiment.model, []
     if isinstance(model, Transformer) and model.vocab_size and model.vocab_size < (data.vocab_size or 0):
         found.append(Conflict(("model.vocab_size",), f"is less than the data's {data.vocab_size:,} tokens. Remove it."))
-    if experiment.eval.every and not data.val_samples:
-        mend = "Set data.val_fraction or data.val_samples, return `val` from your dataset, or set this to null."
-        found.append(Conflict(("eval.every",), f"there is no validation data. {mend}"))
+    asks = {
+        "every": experiment.eval.every,
+        "metrics": experiment.eval.metrics,
+        "at_start": experiment.eval.at_start is True,
+    }
+    for key in (key for key, is_set in asks.items() if is_set and not data.val_samples):
+        mend = "Set data.val_fraction or data.val_samples, return `val` from your dataset, or remove this."
+        found.append(Conflict((f"eval.{key}",), f"there is no validation data. {mend}"))
     if (experiment.train.overfit_samples or 0) > data.train_samples:
         found.append(Conflict(("train.overfit_samples",), f"the data has {data.train_samples:,} samples. Lower it."))
     if found:
         raise refusal(experiment, *found)
+
+
+def check_pretrained(experiment: Experiment, data: DataSummary, sizes: Transformer, settled: dict[str, Any]) -> None:
+    """Only now are its sizes known, and they are not the user's to change."""
+    if (sizes.vocab_size or 0) < (data.vocab_size or 0):
+        raise InputError(
+            f"it has {sizes.vocab_size:,} tokens, and the data {data.vocab_size:,}. Use its own tokenizer."
+        )
+    _check_length(experiment, sizes.max_seq_len)
+    check(experiment, model=sizes, **settled)
+
+
+def check_against_model(experiment: Experiment, data: DataSummary, blueprint: Blueprint) -> None:
+    task = blueprint.description.get("task")
+    if task and task.endswith("classification") and not isinstance(experiment.data, UserCode):
+        message = "a classifier needs a label for each sample. Give it your own dataset, as `type: file.py:name`."
+        raise refusal(experiment, Conflict(("data.type", "model.task"), message))
+    _check_length(experiment, blueprint.description.get("max_length"))
+    _check_groups(experiment, ModuleTensors(blueprint.module))
+    if task == "causal" and isinstance(experiment.data, UserCode) and isinstance(experiment.loss, CrossEntropy):
+        with blaming(experiment, "data.type"):
+            _check_labels_are_shifted(Batches(open_source(experiment, data), experiment).train(step=1))
+
+
+def _check_length(experiment: Experiment, most: int | None) -> None:
+    if most and getattr(experiment.data, "seq_len", 0) > most:
+        raise refusal(experiment, Conflict(("data.seq_len",), f"the model reads at most {most:,} tokens. Lower this."))
+
+
+def _check_groups(experiment: Experiment, tensors: ModuleTensors) -> None:
+    taken: set[str] = set()
+    for index, group in enumerate(getattr(experiment.optimizer, "groups", ())):
+        with blaming(experiment, f"optimizer.groups.{index}.match"):
+            if misspelt := [pattern for pattern in group.patterns if not tensors.weights_matching(pattern)]:
+                raise InputError(tensors.no_match(misspelt[0]))
+            names = {name for pattern in group.patterns for name in tensors.weights_matching(pattern)}
+            if not any(tensors[name].requires_grad for name in names - taken):
+                raise InputError("all that this matches is frozen, or in an earlier group. Move it up, or remove it.")
+            taken |= names
+
+
+def _check_labels_are_shifted(batch: Batch) -> None:
+    """transformers shifts the labels within its models, so its users give them unshifted."""
+    inputs, labels = batch.kwargs.get("input_ids", next(iter(batch.args), None)), batch.target
+    if not isinstance(inputs, Tensor) or not has_labels(labels) or inputs.shape != labels.shape or inputs.ndim != 2:
+        return
+    absent = labels == IGNORE
+    copies, predicts = (labels == inputs) | absent, (labels[:, :-1] == inputs[:, 1:]) | absent[:, :-1]
+    if copies.all() and not predicts.all():
+        raise InputError(
+            "its labels equal its inputs. Here a label lines up with the output at its place, so the model would learn "
+            "to copy. Shift them: input_ids = tokens[:-1] and labels = tokens[1:]."
+        )
 
 
 def check_user_code(experiment: Experiment, layout: Degrees) -> None:
@@ -33,9 +100,12 @@ def check_user_code(experiment: Experiment, layout: Degrees) -> None:
     for key, reference in experiment.references().items():
         with blaming(experiment, key):
             usercode.resolve(reference)
-    model, optimizer = experiment.model, experiment.optimizer
-    if isinstance(model, UserCode) and (why := usercode.signature_mismatch(usercode.resolve(model.type), **model.args)):
-        raise refusal(experiment, Conflict(("model.args", "model.type"), f"{model.type} rejects these: {why}."))
+    optimizer = experiment.optimizer
+    for key, section, given in [("model", experiment.model, []), ("optimizer", optimizer, [[]])]:
+        if isinstance(section, UserCode) and (
+            why := usercode.signature_mismatch(usercode.resolve(section.type), *given, **section.args)
+        ):
+            raise refusal(experiment, Conflict((f"{key}.args", f"{key}.type"), f"{section.type} rejects these: {why}."))
 
     within_tensors = layout.tensor > 1 or layout.shard > 1
     if isinstance(optimizer, UserCode) and (within_tensors or layout.pipeline > 1):

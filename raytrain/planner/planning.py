@@ -4,17 +4,21 @@ import math
 from typing import Any
 
 from raytrain.config.layout import ZERO_BUBBLE_SCHEDULES, Degrees, degrees, divisors, microbatch_need, schedule_of
-from raytrain.config.loader import check, refusal
+from raytrain.config.loader import blaming, check, refusal
 from raytrain.config.plan import DataSummary, Plan, Start, Workers
 from raytrain.config.rules import Conflict
 from raytrain.config.schema.base import Section, UserCode
+from raytrain.config.schema.data import ChatData
 from raytrain.config.schema.experiment import Experiment
+from raytrain.config.schema.model import Pretrained
 from raytrain.config.schema.running import Precision
 from raytrain.core import devices
+from raytrain.core.blueprint import Blueprint
 from raytrain.core.text import listed
-from raytrain.planner.checks import cautions, check_against_data, check_user_code
+from raytrain.models.pretrained import built_in_for
+from raytrain.planner.checks import cautions, check_against_data, check_against_model, check_pretrained, check_user_code
 from raytrain.planner.resources import Resources, choose_workers
-from raytrain.planner.spreading import spread_model
+from raytrain.planner.spreading import outline_model, spread_model
 from raytrain.runs.folder import Attempt
 
 _CPU_TOKEN_BUDGET, _GPU_TOKEN_BUDGET = 2048, 8192
@@ -51,14 +55,23 @@ def make_plan(
 
     steps = _steps(experiment, data, start)
     length = {"max_steps": steps, "epochs": None, "max_tokens": None}
-    check(experiment, scaling=experiment.scaling.with_workers(count), train=experiment.train.model_copy(update=length))
+    settled = {"scaling": experiment.scaling.with_workers(count), "train": experiment.train.model_copy(update=length)}
+    check(experiment, **settled)
+    if isinstance(experiment.model, Pretrained):
+        with blaming(experiment, "model.pretrained"):
+            check_pretrained(experiment, data, built_in_for(experiment.model), settled)
     layout = degrees(experiment.parallel, count)
     check_against_data(experiment, data)
     check_user_code(experiment, layout)
 
     backend = _backend(experiment, layout, gpu, hardware)
     micro_batch_size = _micro_batch_size(experiment, data, layout, gpu)
-    parameters, tensor, pipeline = spread_model(experiment, data, layout, micro_batch_size)
+    parameters = trained = tensor = pipeline = None
+    if blueprint := outline_model(experiment, data, layout):
+        check_against_model(experiment, data, blueprint)
+        tensor, pipeline = spread_model(blueprint, experiment, data, layout, micro_batch_size)
+        parameters = sum(weight.numel() for weight in blueprint.module.parameters())
+        trained = sum(weight.numel() for weight in blueprint.module.parameters() if weight.requires_grad)
     recomputes = experiment.performance.activation_checkpointing != "none"
     memory_is_tight = layout.shard > 1 or recomputes or (parameters or 0) > _LARGE_MODEL
     each = Workers(gpu, max(1, int(reserved["CPU"])), reserved, hardware.name, backend, memory_is_tight)
@@ -77,6 +90,7 @@ def make_plan(
         data=data,
         steps=steps,
         parameters=parameters,
+        trained_parameters=trained,
         workers=each,
         degrees=layout,
         pipeline=pipeline,
@@ -86,10 +100,22 @@ def make_plan(
         compile=compile_,
         compile_reason=compile_reason,
         loader_processes=loader_processes,
-        cautions=tuple(cautions(stated, layout, gpu)),
+        cautions=(*data.cautions, *cautions(stated, layout, gpu)),
+        description=_description(experiment, data, blueprint),
         circumstances=circumstances,
         start=start,
     )
+
+
+def _description(experiment: Experiment, data: DataSummary, blueprint: Blueprint | None) -> dict[str, Any]:
+    own = dict(blueprint.description) if blueprint else {}
+    is_language_model = own["task"] in ("causal", "seq2seq") if own else not isinstance(experiment.data, UserCode)
+    length = own.get("max_length") or getattr(experiment.data, "seq_len", data.longest_sample)
+    return own | {
+        "max_length": length,
+        "is_language_model": is_language_model,
+        "is_chat": isinstance(experiment.data, ChatData),
+    }
 
 
 def _with_choices(experiment: Experiment, choices: dict[str, Any]) -> Experiment:
@@ -137,7 +163,7 @@ def _micro_batch_size(experiment: Experiment, data: DataSummary, layout: Degrees
     if experiment.parallel.micro_batch_size != "auto":
         return experiment.parallel.micro_batch_size
     share = experiment.train.global_batch_size // layout.data
-    budget = (_GPU_TOKEN_BUDGET if gpu else _CPU_TOKEN_BUDGET) // (data.tokens_per_sample or _TOKENS_IN_OTHER_SAMPLES)
+    budget = (_GPU_TOKEN_BUDGET if gpu else _CPU_TOKEN_BUDGET) // (data.longest_sample or _TOKENS_IN_OTHER_SAMPLES)
     schedule, stages = schedule_of(experiment.parallel), layout.pipeline
     busy = [
         size

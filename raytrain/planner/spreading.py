@@ -15,15 +15,29 @@ from raytrain.parallel.tensor.plan import resolve_tensor_plan
 from raytrain.planner.stages import Request, plan_pipeline
 
 
-def spread_model(
-    experiment: Experiment, data: DataSummary, layout: Degrees, micro_batch_size: int
-) -> tuple[int | None, TensorSplit | None, Pipeline | None]:
-    """The model's number of parameters, and how the tensor and pipeline axes divide it."""
-    parallel, recomputes = experiment.parallel, experiment.performance.activation_checkpointing != "none"
+def outline_model(experiment: Experiment, data: DataSummary, layout: Degrees) -> Blueprint | None:
+    """The model without its weights. None for a user's that cannot be built so, if nothing has to be known of it."""
+    is_needed = layout.workers > layout.data or experiment.performance.activation_checkpointing != "none"
     with blaming(experiment, "model"):
-        blueprint = _outline(experiment, data, is_needed=layout.workers > layout.data or recomputes)
-    if blueprint is None:
-        return None, None, None
+        try:
+            with without_weights():
+                return build_model(experiment, data.vocab_size)
+        except RaytrainError as error:
+            if not isinstance(experiment.model, UserCode) or isinstance(error, InputError):
+                raise
+        # A user's factory may need real tensors. If it is simply at fault, this or the workers will say so.
+        return (
+            build_model(experiment, data.vocab_size)
+            if is_needed or getattr(experiment.optimizer, "groups", None)
+            else None
+        )
+
+
+def spread_model(
+    blueprint: Blueprint, experiment: Experiment, data: DataSummary, layout: Degrees, micro_batch_size: int
+) -> tuple[TensorSplit | None, Pipeline | None]:
+    """How the tensor and pipeline axes divide the model."""
+    parallel, recomputes = experiment.parallel, experiment.performance.activation_checkpointing != "none"
     with blaming(experiment, "performance.activation_checkpointing"):
         if recomputes and not blueprint.blocks:
             raise InputError(
@@ -33,32 +47,22 @@ def spread_model(
     tensor = pipeline = None
     if layout.tensor > 1:
         with blaming(experiment, "parallel.tensor_plan" if parallel.tensor_plan else "parallel.tensor"):
-            sequence, own_loss = parallel.sequence is True, isinstance(experiment.loss, UserCode)
+            sequence = parallel.sequence is True
+            reads_logits = isinstance(experiment.loss, UserCode) or bool(experiment.eval.metrics)
             tensor = resolve_tensor_plan(
-                blueprint, parallel.tensor_plan, layout.tensor, sequence=sequence, gathers_logits=own_loss
+                blueprint, parallel.tensor_plan, layout.tensor, sequence=sequence, gathers_logits=reads_logits
             )
     if layout.pipeline > 1:
         with blaming(experiment, "parallel.pipeline" if parallel.split == "auto" else "parallel.split"):
             pipeline = plan_pipeline(blueprint, _request(experiment, data, layout, micro_batch_size, tensor))
-    return sum(weight.numel() for weight in blueprint.module.parameters()), tensor, pipeline
-
-
-def _outline(experiment: Experiment, data: DataSummary, is_needed: bool) -> Blueprint | None:
-    try:
-        with without_weights():
-            return build_model(experiment, data.vocab_size)
-    except RaytrainError:
-        if not isinstance(experiment.model, UserCode):
-            raise
-    # A user's factory may need real tensors. If it is simply at fault, this or the workers will say so.
-    return build_model(experiment, data.vocab_size) if is_needed else None
+    return tensor, pipeline
 
 
 def _request(
     experiment: Experiment, data: DataSummary, layout: Degrees, micro_batch_size: int, tensor: TensorSplit | None
 ) -> Request:
     def example() -> Batch:
-        batches = Batches(open_source(experiment, data.cache), experiment, ranks=layout.data)
+        batches = Batches(open_source(experiment, data), experiment, ranks=layout.data)
         return batches.train(step=1).rows(0, micro_batch_size)
 
     parallel = experiment.parallel

@@ -79,6 +79,14 @@ class RunFolder:
         return self.location / "metrics.jsonl"
 
     @property
+    def model_file(self) -> Location:
+        return self.location / "model.json"
+
+    @property
+    def tokenizer(self) -> Location:
+        return self.location / "tokenizer"
+
+    @property
     def stop_file(self) -> Location:
         """While it exists, the run's writer is asked to stop."""
         return self.location / "stop"

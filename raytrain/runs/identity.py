@@ -8,6 +8,7 @@ from typing import Any
 
 from raytrain.config.keys import key_at
 from raytrain.config.plan import Start
+from raytrain.config.schema.data import Origin
 from raytrain.config.schema.experiment import LEARNING_KEYS, Experiment
 from raytrain.config.schema.sweep import LIMITS
 from raytrain.config.sweep.variants import each_option, space_of
@@ -18,7 +19,10 @@ Identity = dict[str, Any]
 _CONTENT = "data content"
 _START = "starting checkpoint"
 _IN_WORDS = {_CONTENT: "the data's content has changed", _START: "it does not start from the same weights"}
-_NOT_LEARNING = {"data.path", "data.workers", "train.on_non_finite"}
+# Where the data lies and how it is read show in its content.
+_READING = (*Origin.model_fields, "chat_template", "on_bad_row", "prepare_on", "workers")
+_NOT_LEARNING = [("train", "on_non_finite"), *(("data", key) for key in _READING)]
+_MAY_BE_FOLDERS = ("model.pretrained", "model.config", "data.tokenizer")
 _LENGTHS = ("train.max_steps", "train.epochs", "train.max_tokens")
 _UNSET = "unset"
 
@@ -30,7 +34,11 @@ def identity_of(experiment: Experiment, data_fingerprint: str) -> Identity:
         key = dotted(path)
         if key in references:
             identity[key] = Path(value).name  # a project may move
-        elif key not in _NOT_LEARNING and value != {}:
+        elif key == "data.mix":
+            identity[key] = value and [part["weight"] for part in value]
+        elif key in _MAY_BE_FOLDERS and str(value).startswith("/"):
+            identity[key] = Path(value).name
+        elif path[:2] not in _NOT_LEARNING and value != {}:
             from_environment = _uses_environment(experiment, path)
             identity[key] = {"written": public[path], "digest": _digest(value)} if from_environment else public[path]
     return json.loads(json.dumps(identity | {_CONTENT: data_fingerprint}))
@@ -39,12 +47,12 @@ def identity_of(experiment: Experiment, data_fingerprint: str) -> Identity:
 def sweep_identity(experiment: Experiment, data_fingerprint: str) -> Identity:
     """By how its keys are written, since some have a value only in a trial."""
     public = experiment.public()
-    ignored = {*_NOT_LEARNING, *(f"sweep.{limit}" for limit in LIMITS)}
+    ignored = {*_NOT_LEARNING, *(("sweep", limit) for limit in LIMITS)}
     replaced = [one.path for one in space_of(experiment).parameters if one.path not in experiment.source.verbatim]
     identity = {
         dotted(path): _without_folders(value)
         for path, value in flatten({key: public[key] for key in (*LEARNING_KEYS, "sweep") if key in public}).items()
-        if dotted(path) not in ignored and path not in replaced and value != {}
+        if path[:2] not in ignored and path not in replaced and value != {}
     }
     written = json.dumps(identity)
     for name, value in experiment.source.environment.items():

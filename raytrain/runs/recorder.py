@@ -7,10 +7,11 @@ from contextlib import contextmanager, nullcontext, suppress
 from raytrain.config import yaml12
 from raytrain.config.plan import Plan
 from raytrain.core.errors import Mishap
-from raytrain.core.events import CheckpointWritten, Event, Metrics, Started
+from raytrain.core.events import CheckpointWritten, Converged, Event, Metrics, Started
+from raytrain.core.storage import Location
 from raytrain.runs.catalog import provenance
 from raytrain.runs.claim import ClaimError, Tenure
-from raytrain.runs.documents import now
+from raytrain.runs.documents import encode, now
 from raytrain.runs.folder import KILLED, Attempt, RunFolder, Status
 from raytrain.runs.record import RecordWriter
 from raytrain.runs.start import pinned
@@ -28,8 +29,15 @@ class Recorder:
         self._plan, self._is_attempting = plan, False
         self._record: RecordWriter | None = None
         self._val_losses: dict[int, float | None] = {}
-        self.saved_step = 0
-        """The step that the run would go on from."""
+        self._saved_step, self._converged_at = 0, -1
+
+    @property
+    def is_finished(self) -> bool:
+        return self._saved_step in (self._plan.steps, self._converged_at)
+
+    @property
+    def why_finished(self) -> str:
+        return "Its val/loss no longer fell." if self._converged_at > 0 else "It took the last step."
 
     def begin_attempt(self, plan: Plan) -> None:
         self._tenure.confirm()
@@ -58,6 +66,8 @@ class Recorder:
                 if line := self._record.add(step, values):
                     self._mirrors.add(line)
                     self._val_losses |= {step: line["val/loss"]} if "val/loss" in line else {}
+            case Converged(step):
+                self._converged_at = step
             case CheckpointWritten(step, files, state):
                 assert self._record
                 self._tenure.confirm()
@@ -97,7 +107,7 @@ class Recorder:
 
     def _settle_at(self, step: int) -> None:
         """The record up to this step will not change again."""
-        self.saved_step = step
+        self._saved_step = step
         if self._run.checkpoints.at(step).is_committed:
             self._run.update(checkpoint=step)
         self._mirrors.settle_at(step)
@@ -125,6 +135,7 @@ def recording(plan: Plan, run: RunFolder, warn: Warn) -> Iterator[Recorder]:
             note_hard_kill(run)
         run.stop_file.remove()
         run.experiment_file.write(yaml12.dump(pinned(experiment, plan.start).public()).encode())
+        _keep_what_the_weights_need(plan, run)
         run.update(status="running", max_steps=plan.steps, **provenance(experiment))
         recorder = Recorder(plan, run, tenure, warn)
         try:
@@ -139,7 +150,7 @@ def recording(plan: Plan, run: RunFolder, warn: Warn) -> Iterator[Recorder]:
             recorder.finish("stopped", getattr(stop, "reason", None) or "It was told to stop.")
             raise
         else:
-            recorder.finish("finished", "It took the last step.")
+            recorder.finish("finished", recorder.why_finished)
         finally:
             with suppress(OSError):
                 run.stop_file.remove()
@@ -150,6 +161,12 @@ def note_hard_kill(run: RunFolder) -> None:
     if run.info()["status"] == "running":
         run.update_attempt(ended=KILLED, failed=True)
         run.update(status="failed")
+
+
+def _keep_what_the_weights_need(plan: Plan, run: RunFolder) -> None:
+    run.model_file.write(encode(plan.description))
+    for file in Location(plan.data.tokenizer).children() if plan.data.tokenizer else ():
+        (run.tokenizer / file.name).write(file.read())
 
 
 def _explained(error: Exception, run: RunFolder) -> Exception:

@@ -63,10 +63,13 @@ def find_start(experiment: Experiment, identity: Identity, *, fresh: bool) -> St
 
 
 def start_cautions(experiment: Experiment, identity: Identity, start: Start | None) -> list[str]:
-    is_by_character = start and identity.get("data.tokenizer") == "char"
-    if start and is_by_character and not has_same_data(source_of(start, experiment).info()["identity"], identity):
-        return [f"This text is not that of {start.run}. Unless both have the same characters, their token ids differ."]
-    return []
+    if not start or identity.get("data.tokenizer") not in ("char", "bpe"):
+        return []
+    source = source_of(start, experiment)
+    if has_same_data(source.info()["identity"], identity):
+        return []
+    mend = f"To keep that one, set data.tokenizer to {source.tokenizer}."
+    return [f"A tokenizer fitted to this text may give other ids than that of {start.run}. {mend}"]
 
 
 def source_of(start: Start, experiment: Experiment) -> RunFolder:

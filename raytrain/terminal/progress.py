@@ -1,6 +1,7 @@
 """A run as it goes: one live bar on a terminal, plain lines anywhere else."""
 
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TextColumn
@@ -10,6 +11,7 @@ from raytrain.config.plan import Plan
 from raytrain.core.text import counted
 from raytrain.launch.view import View
 from raytrain.runs.folder import RunFolder
+from raytrain.terminal.data import progress
 from raytrain.terminal.output import Output
 from raytrain.terminal.summary import plan_rows
 
@@ -42,6 +44,9 @@ class TerminalView(View):
     def warn(self, text: str) -> None:
         self._output.warning(text)
 
+    def progress(self, task: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
+        return progress(self._output, task, total)
+
     def planned(self, plan: Plan) -> None:
         self._steps = plan.steps
         for label, text in plan_rows(plan):
@@ -61,7 +66,8 @@ class TerminalView(View):
             self._bar.update(self._task, completed=step)
             self._show(self._progress(step, values))
         if "val/loss" in values:
-            self._output.line(f"step {step}/{self._steps}  val/loss {values['val/loss']:.4f}")
+            measured = "  ".join(f"{name} {value:.4f}" for name, value in values.items() if name.startswith("val/"))
+            self._output.line(f"step {step}/{self._steps}  {measured}")
 
     def _progress(self, step: int, values: dict[str, float]) -> str:
         unit, short = ("tokens", "tok") if "perf/tokens_per_s" in values else ("samples", "samples")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from raytrain.config.plan import Plan
 from raytrain.config.schema.experiment import Experiment
-from raytrain.config.schema.learning import HuggingFace, Transformer
+from raytrain.config.schema.model import HuggingFace
 from raytrain.core.storage import Location
 from raytrain.core.text import counted
 from raytrain.runs.folder import Result
@@ -19,15 +19,20 @@ Rows = Iterator[tuple[str, str]]
 def plan_rows(plan: Plan) -> Rows:
     experiment, data, degrees, workers = plan.experiment, plan.data, plan.degrees, plan.workers
     model = [Path(experiment.model.type).name]
-    if isinstance(experiment.model, HuggingFace):
-        config = experiment.model.config
-        model += [experiment.model.pretrained or (config["model_type"] if isinstance(config, dict) else str(config))]
-    if isinstance(experiment.model, Transformer):
-        model += [counted(experiment.model.layers, "layer"), f"width {experiment.model.hidden}"]
-    yield "Model", ", ".join([*model, *([counted(plan.parameters, "parameter")] if plan.parameters else [])])
+    if pretrained := getattr(experiment.model, "pretrained", None):
+        model = [plan.description.get("built_in", {}).get("type", "hf"), pretrained]
+    elif isinstance(experiment.model, HuggingFace):
+        model += [plan.description["config"]["model_type"]]
+    if sizes := plan.description.get("built_in"):
+        model += [counted(sizes["layers"], "layer"), f"width {sizes['hidden']}"]
+    if plan.parameters:
+        model += [counted(plan.parameters, "parameter")]
+        model += [f"{plan.trained_parameters:,} of them trained"] * (plan.trained_parameters != plan.parameters)
+    yield "Model", ", ".join(model)
 
     samples = f"{data.train_samples:,} training and {data.val_samples:,} validation samples"
-    length = f" of {data.tokens_per_sample:,} tokens" if data.tokens_per_sample else ""
+    about = "about " * (data.longest_sample != data.tokens_per_sample)
+    length = f" of {about}{data.tokens_per_sample:,} tokens" if data.tokens_per_sample else ""
     vocabulary = f", vocabulary {data.vocab_size:,}" if data.vocab_size else ""
     yield "Data", f"{Path(experiment.data.type).name}, {samples}{length}{vocabulary}"
 

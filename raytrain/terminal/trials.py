@@ -4,8 +4,8 @@ import csv
 import json
 import shlex
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import IO
 
 from rich.console import Group
@@ -18,6 +18,7 @@ from raytrain.core.text import brief, counted
 from raytrain.launch.view import View
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.sweeps.trials import SweepResult, Trial, best_of, ranked
+from raytrain.terminal.data import progress
 from raytrain.terminal.output import Output, aligned, printable
 from raytrain.terminal.summary import Rows, tracker_rows
 
@@ -51,6 +52,9 @@ class SweepView(View):
 
     def warn(self, text: str) -> None:
         self._output.warning(text)
+
+    def progress(self, task: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
+        return progress(self._output, task, total)
 
     def sweep_begun(self, sweep: RunFolder, experiment: Experiment, trials: Sequence[Trial]) -> None:
         assert experiment.sweep and experiment.sweep.direction

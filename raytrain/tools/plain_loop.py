@@ -10,6 +10,7 @@ from raytrain.config.plan import Plan
 from raytrain.core import devices
 from raytrain.core.batch import IGNORE, has_labels
 from raytrain.core.errors import InputError
+from raytrain.core.module_tensors import ModuleTensors
 from raytrain.data.batches import Batches
 from raytrain.data.sources import open_source
 from raytrain.engine.losses import build_loss
@@ -40,9 +41,10 @@ def train_plainly(plan: Plan, steps: int, nudge: float = 0.0) -> Trajectory:
     for weight in model.parameters() if nudge else ():
         weight.data.mul_(1 + nudge * torch.randn_like(weight))
 
-    batches = Batches(open_source(experiment, plan.data.cache), experiment)
+    batches = Batches(open_source(experiment, plan.data), experiment)
     loss_function = build_loss(experiment.loss, device)
-    optimizer = build_optimizer(experiment.optimizer, [weight for weight in model.parameters() if weight.requires_grad])
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    optimizer = build_optimizer(experiment.optimizer, trained, ModuleTensors(model))
     schedule = build_schedule(experiment.lr_scheduler, optimizer, plan.steps)
     trajectory.initial = _on_host(dict(model.named_parameters()))
 

@@ -30,7 +30,7 @@ def test_epochs_and_seeds_shuffle_differently_and_well():
 
 
 def numbered(count):
-    return Source([(index, index) for index in range(count)], [(index, index) for index in range(count)])
+    return Source([[(index, index) for index in range(count)]], [(index, index) for index in range(count)])
 
 
 def test_unshuffled_steps_run_across_the_end_of_an_epoch():
@@ -67,7 +67,7 @@ def test_synthetic_lengths_change_with_the_step_and_not_with_the_rank():
 
 def test_dict_samples_become_keyword_inputs_and_a_target():
     rows = [{"input_ids": [1, 2, 3], "weight": 0.5, "labels": [2, 3, IGNORE]}] * 8
-    batch = Batches(Source(rows, []), experiment()).train(1)
+    batch = Batches(Source([rows], []), experiment()).train(1)
     assert (batch.args, batch.tokens(), batch.target.shape) == ((), 24, (8, 3))
     assert batch.kwargs["weight"].dtype == torch.float32
 
@@ -75,7 +75,7 @@ def test_dict_samples_become_keyword_inputs_and_a_target():
 def test_samples_of_different_lengths_ask_for_a_collate_function():
     rows = [(torch.zeros(length), 0) for length in range(1, 9)]
     with pytest.raises(InputError, match=r"data\.collate"):
-        Batches(Source(rows, []), experiment()).train(1)
+        Batches(Source([rows], []), experiment()).train(1)
 
 
 def test_a_batch_is_sliced_by_sample_or_not_at_all():

@@ -6,9 +6,11 @@ import pytest
 
 from raytrain.core.batch import IGNORE
 from raytrain.core.errors import InputError
+from raytrain.core.storage import Location
 from raytrain.data.corpus import Corpus
 from raytrain.data.prepare import prepare_data
 from raytrain.data.sources import open_source
+from raytrain.data.text.tokenizers import read_tokenizer
 from tests.support.experiments import experiment
 
 TEXT = "".join(f"line {number} of the café\n" for number in range(12))
@@ -19,8 +21,12 @@ def on_text(path="a.txt", *overrides):
 
 
 def read_back(task):
-    corpus = Corpus(Path(prepare_data(task).cache))
-    return corpus.tokenizer.decode(corpus.tokens.tolist())
+    data = prepare_data(task)
+    return tokenizer_of(data).decode(Corpus(Path(data.parts[0].train)).tokens.read().tolist())
+
+
+def tokenizer_of(data):
+    return read_tokenizer(Location(data.tokenizer))
 
 
 @pytest.mark.parametrize("tokenizer", ["char", "byte"])
@@ -29,7 +35,7 @@ def test_files_folders_and_globs_are_joined_in_order(tokenizer):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(f"é {name}")
     text = read_back(on_text(["x*.md", "my [data]/*.txt", "my [data]"], f"data.tokenizer={tokenizer}"))
-    assert text == "é x1.md\né x2.md\né my [data]/b.txt\né my [data]/sub/c.txt"
+    assert text == "é x1.md\né x2.md\né my [data]/b.txt\né my [data]/sub/c.txt\n"
 
 
 def test_runs_stored_among_the_data_are_not_data():
@@ -54,10 +60,10 @@ def test_the_cache_follows_the_content():
     file = Path("a.txt")
     file.write_text(TEXT)
     first, written = prepare_data(on_text()), file.stat()
-    built = Path(first.cache, "tokens.bin").stat().st_ino
+    built = Path(first.parts[0].train, "tokens-00000.bin").stat().st_ino
     assert prepare_data(on_text()) == first
-    assert Path(first.cache, "tokens.bin").stat().st_ino == built
-    assert prepare_data(on_text("a.txt", "data.tokenizer=byte")).cache != first.cache
+    assert Path(first.parts[0].train, "tokens-00000.bin").stat().st_ino == built
+    assert prepare_data(on_text("a.txt", "data.tokenizer=byte")).parts != first.parts
 
     file.write_text(TEXT.replace("line 3", "line 4"))
     os.utime(file, ns=(written.st_atime_ns, written.st_mtime_ns))
@@ -67,7 +73,7 @@ def test_the_cache_follows_the_content():
 
 def test_a_damaged_cache_is_built_again():
     Path("a.txt").write_text(TEXT)
-    Path(prepare_data(on_text()).cache, "tokens.bin").write_bytes(b"short")
+    Path(prepare_data(on_text()).parts[0].train, "tokens-00000.bin").write_bytes(b"short")
     assert read_back(on_text()) == TEXT
 
 
@@ -75,16 +81,16 @@ def test_a_damaged_cache_is_built_again():
 def test_validation_is_the_whole_end_of_the_text(length):
     Path("a.txt").write_text(TEXT)
     task = on_text("a.txt", f"data.seq_len={length}")
-    cache = prepare_data(task).cache
-    source, decode = open_source(task, cache), Corpus(Path(cache)).tokenizer.decode
+    data = prepare_data(task)
+    source, decode = open_source(task, data), tokenizer_of(data).decode
     boundary = int(0.9 * len(TEXT))
 
     def targets(samples):
         return decode([t for index in range(len(samples)) for t in samples[index][1].tolist() if t != IGNORE])
 
     assert targets(source.val) == TEXT[boundary + 1 :]
-    assert targets(source.train) == TEXT[1 : 1 + (boundary - 1) // length * length]
-    assert decode(source.train[1][0].tolist()) == TEXT[length : 2 * length]
+    assert targets(source.train[0]) == TEXT[1 : 1 + (boundary - 1) // length * length]
+    assert decode(source.train[0][1][0].tolist()) == TEXT[length : 2 * length]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from raytrain.config.schema.learning import Llama
+from raytrain.config.schema.model import Llama
 from raytrain.models.llama import LlamaModel
 from tests.support.experiments import LLAMA, experiment
 from tests.support.reference import initial_model

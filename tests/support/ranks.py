@@ -21,6 +21,7 @@ from raytrain.core.usercode import working_in
 from raytrain.data.prepare import prepare_data
 from raytrain.engine.loop import train
 from raytrain.engine.probe import probe
+from raytrain.models.pretrained import with_revision
 from raytrain.planner.planning import make_plan
 from raytrain.planner.resources import this_machine
 from raytrain.runs.catalog import create_run, find_match
@@ -38,6 +39,7 @@ _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
     [
         "torch._dynamo",
+        "peft",
         __name__,
         *(f"transformers.models.{name}.modeling_{name}" for name in ("auto", "gpt2", "llama", "t5")),
     ]
@@ -86,6 +88,7 @@ def plan_of(experiment, **options):
 
 def train_on_ranks(experiment, *, inspect=None, fresh=True, stop_at=None, compile_backend="aot_eager"):
     """With `stop_at`, the last rank alone hears of a stop during that step."""
+    experiment = with_revision(experiment)
     identity = identity_of(experiment, plan_of(experiment).data.fingerprint) if experiment.start_from else None
     start = find_start(experiment, identity, fresh=fresh)
     plan = plan_of(experiment, start=start)

@@ -26,8 +26,8 @@ def named(config):
     return getattr(user_code if source.endswith(".py") else importlib.import_module(source), name)
 
 
-def initial_model(experiment):
-    return build_model(experiment, data_vocab_size=None).whole(torch.device("cpu")).train()
+def initial_model(experiment, data_vocab_size=None):
+    return build_model(experiment, data_vocab_size).whole(torch.device("cpu")).train()
 
 
 def mean_cross_entropy(output, labels):

@@ -257,3 +257,17 @@ class Stall:
     def on_step_start(self, training):
         if training.rank == 1 and training.step == self.step:
             time.sleep(200)  # stuck
+
+
+def unshifted_rows():
+    return [{"input_ids": row, "labels": row} for row in torch.randint(101, (8, 9))]
+
+
+def labelled_rows():
+    rows = torch.randint(1, 101, (47, 9), generator=torch.Generator().manual_seed(5))
+    samples = [{"input_ids": row, "labels": row[0] % 3} for row in rows]
+    return {"train": samples[:40], "val": samples[40:]}
+
+
+def top_five(logits, labels):
+    return (logits.topk(5).indices == labels[..., None]).any(-1)

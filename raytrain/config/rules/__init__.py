@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from raytrain.config.rules import layout, learning
+from raytrain.config.rules import data, layout, learning
 from raytrain.config.rules.base import Conflict, Conflicts, Rules
 
 __all__ = ["Conflict", "conflicts", "workable_counts"]
 
 
 def conflicts(sections: Mapping[str, Any]) -> Conflicts:
+    yield from _broken(data.rules, sections)
     yield from _broken(learning.rules, sections)
     stated = sections["scaling"].num_workers if "scaling" in sections else None
     if not isinstance(stated, list):

@@ -5,7 +5,8 @@ import math
 from raytrain.config.layout import CHUNKED_SCHEDULES, degrees, divisors, microbatch_need, schedule_of, stage_count
 from raytrain.config.rules.base import Conflict, Conflicts, Rules, near
 from raytrain.config.schema.base import Section, UserCode
-from raytrain.config.schema.learning import Llama, Train, Transformer
+from raytrain.config.schema.learning import Train
+from raytrain.config.schema.model import Llama, Transformer
 from raytrain.config.schema.running import Parallel, Scaling
 from raytrain.core.text import counted, listed
 
@@ -103,6 +104,10 @@ def stages_have_layers(model: Section, parallel: Parallel, scaling: Scaling) -> 
 @rules.add
 def tensor_workers_divide_the_model(model: Section, parallel: Parallel, scaling: Scaling) -> Conflicts:
     tensor = degrees(parallel, scaling.stated_count).tensor
+    if getattr(model, "lora", None) and tensor > 1:
+        yield Conflict(
+            ("parallel.tensor", "model.lora"), "LoRA's layers cannot be split so. Use parallel.shard or a pipeline."
+        )
     if isinstance(model, UserCode) and tensor > 1 and not parallel.tensor_plan:
         yield Conflict(
             ("parallel.tensor", "parallel.tensor_plan"),

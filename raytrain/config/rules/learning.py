@@ -3,20 +3,10 @@
 from raytrain.config.layout import divisors
 from raytrain.config.rules.base import Conflict, Conflicts, Rules, near
 from raytrain.config.schema.base import Section, UserCode
-from raytrain.config.schema.learning import (
-    Decay,
-    Descent,
-    HuggingFace,
-    Llama,
-    SyntheticData,
-    TextData,
-    Train,
-    Transformer,
-    WarmUp,
-    Wsd,
-    in_steps,
-)
-from raytrain.config.schema.running import Sample
+from raytrain.config.schema.data import Files, SyntheticData, TextData
+from raytrain.config.schema.learning import Decay, Descent, Train, WarmUp, Wsd, in_steps
+from raytrain.config.schema.model import HuggingFace, Llama, Transformer
+from raytrain.config.schema.running import Eval, Sample
 from raytrain.core.text import listed
 
 rules = Rules()
@@ -65,12 +55,12 @@ def model_can_read_the_data(model: Section, data: Section) -> Conflicts:
             if getattr(model, key) is None:
                 yield Conflict((f"model.{key}",), "your own dataset does not tell raytrain this size. Set it.")
         return
-    assert isinstance(data, TextData | SyntheticData)
+    assert isinstance(data, Files | SyntheticData)
     if model.max_seq_len and model.max_seq_len < data.seq_len:
         yield Conflict(
             ("model.max_seq_len", "data.seq_len"), f"is less than data.seq_len ({data.seq_len}). Raise or remove it."
         )
-    vocabulary = data.vocab_size if isinstance(data, SyntheticData) else {"byte": 256, "char": 1}[data.tokenizer]
+    vocabulary = data.vocab_size or (256 if isinstance(data, TextData) and data.tokenizer in ("byte", "auto") else 1)
     if model.vocab_size and model.vocab_size < vocabulary:
         yield Conflict(
             ("model.vocab_size", "data.vocab_size", "data.tokenizer"),
@@ -79,15 +69,27 @@ def model_can_read_the_data(model: Section, data: Section) -> Conflicts:
 
 
 @rules.add
-def lengths_form_a_range(data: Section) -> Conflicts:
-    if isinstance(data, SyntheticData) and data.min_seq_len and data.min_seq_len > data.seq_len:
-        yield Conflict(("data.min_seq_len", "data.seq_len"), f"is more than data.seq_len ({data.seq_len}). Lower it.")
+def sample_needs_a_tokenizer(sample: Sample | None, data: Section) -> Conflicts:
+    if sample and not isinstance(data, Files):
+        yield Conflict(("sample",), "needs `text`, `chat` or `tokens` data. Set `sample` to null.")
 
 
 @rules.add
-def sample_needs_a_language_model(sample: Sample | None, model: Section, data: Section) -> Conflicts:
-    if sample and not (isinstance(model, Transformer) and isinstance(data, TextData)):
-        yield Conflict(("sample",), "needs a built-in model and `text` data. Set `sample` to null.")
+def early_stopping_needs_evaluations(train: Train, eval: Eval) -> Conflicts:
+    if train.early_stopping and not eval.every:
+        yield Conflict(("train.early_stopping", "eval.every"), "there is no evaluation to go by. Set eval.every.")
+
+
+@rules.add
+def metrics_have_names_of_their_own(eval: Eval) -> Conflicts:
+    for name in eval.metrics.keys() & {"loss", "perplexity"}:
+        yield Conflict((f"eval.metrics.{name}",), f"raytrain records val/{name} itself. Choose another name.")
+
+
+@rules.add
+def only_a_pretrained_model_has_a_revision(model: Section) -> Conflicts:
+    if isinstance(model, HuggingFace) and model.revision and not model.pretrained:
+        yield Conflict(("model.revision",), "this belongs to model.pretrained. Set that, or remove this.")
 
 
 @rules.add

@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1, le=10**15)]
+Size = Annotated[int, Field(ge=1, le=2**24)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -45,16 +46,22 @@ class UserCode(Section):
     """Its keyword arguments."""
 
 
-USER_CODE = "user code"
+USER_CODE, PRETRAINED = "user code", "pretrained"
+"""These stand in for a `type:` where that alone does not select the section's class."""
 
 
 def type_name(section: type[Section]) -> str:
     """The `type:` that selects a section class."""
-    return USER_CODE if issubclass(section, UserCode) else section.model_fields["type"].default
+    if issubclass(section, UserCode):
+        return USER_CODE
+    return PRETRAINED if (name := section.model_fields["type"].default) == "auto" else name
 
 
 def selected_type(value: Any, default: str) -> str:
-    stated = value.get("type", default) if isinstance(value, dict) else getattr(value, "type", default)
+    keys = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    stated = keys.get("type", default)
+    if default == "gpt" and stated in ("gpt", "llama", "auto") and PRETRAINED in keys:
+        return PRETRAINED
     return USER_CODE if re.search(r"[:./]", str(stated)) else str(stated)
 
 

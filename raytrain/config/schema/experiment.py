@@ -7,18 +7,18 @@ from typing import Annotated, Any
 from pydantic import Field, PrivateAttr
 
 from raytrain.config.schema.base import RelativeToFile, Section, Text, UserCode
+from raytrain.config.schema.data import Data
 from raytrain.config.schema.learning import (
     AdamW,
     Constant,
     CrossEntropy,
-    Data,
     Loss,
     LrScheduler,
-    Model,
     Optimizer,
     StartFrom,
     Train,
 )
+from raytrain.config.schema.model import Model
 from raytrain.config.schema.running import Checkpoint, Eval, Logging, Parallel, Performance, Sample, Scaling, Tracking
 from raytrain.config.schema.sweep import Sweep
 from raytrain.config.tree import KeyPath, Node, escaped
@@ -83,7 +83,7 @@ class Experiment(Section):
     logging: Logging = Field(default_factory=Logging)
     """When metrics are recorded."""
     sample: Sample | None = None
-    """Print text written by the trained model. For a built-in model on `text` data."""
+    """Print text written by the trained model. It needs data with a tokenizer."""
     callbacks: list[UserCode] = Field(default_factory=list)
     """Your own hooks into the training loop."""
     tracking: Tracking = Field(default_factory=Tracking)
@@ -122,6 +122,7 @@ class Experiment(Section):
     def references(self) -> dict[str, str]:
         """The user's code that this experiment names, by key."""
         sections = {**dict(self), **{f"callbacks.{index}": item for index, item in enumerate(self.callbacks)}}
+        sections |= {f"eval.metrics.{name}": metric for name, metric in self.eval.metrics.items()}
         named = {f"{key}.type": section.type for key, section in sections.items() if isinstance(section, UserCode)}
         return named | ({"data.collate": self.data.collate} if self.data.collate else {})
 

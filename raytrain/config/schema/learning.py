@@ -1,151 +1,23 @@
-"""The sections that say what is learned. Together with the seed they identify a run."""
+"""The sections that say how a model learns from its data. With those two and the seed they identify a run."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from raytrain.config.schema.base import (
     USER_CODE,
-    Auto,
     Count,
     Fraction,
     NonNegative,
     Positive,
-    Reference,
     RelativeToFile,
     Section,
+    Size,
     Text,
     UserCode,
     by_type,
     tagged,
 )
-
-Size = Annotated[int, Field(ge=1, le=2**24)]
-
-
-class Transformer(Section):
-    type: str
-    layers: Annotated[int, Field(ge=1, le=4096)] = 4
-    """Number of transformer blocks."""
-    heads: Size = 4
-    """Attention heads in each block."""
-    hidden: Size = 128
-    """Width of the residual stream."""
-    ffn_hidden: Size | None = None
-    """Inner width of the feed-forward layers. Default: 4 x `hidden` for `gpt`, about 8/3 x `hidden` for `llama`."""
-    vocab_size: Size | None = None
-    """Rows of the embedding. Default: the data's vocabulary."""
-    max_seq_len: Size | None = None
-    """The longest sequence that the model can read. Default: `data.seq_len`."""
-    dropout: Fraction = 0.0
-    """Probability of dropping an activation."""
-    norm_eps: Positive = 1e-5
-    """Added to the variance in normalisation layers."""
-    init_std: Positive = 0.02
-    """Standard deviation of the initial weights."""
-
-
-class Gpt(Transformer):
-    """The GPT-2 architecture: learned positions, LayerNorm and GELU."""
-
-    type: Literal["gpt"] = "gpt"
-    """Selects this model."""
-    bias: bool = True
-    """Give linear and normalisation layers a bias."""
-    tie_embeddings: bool = True
-    """Use the token embedding as the output layer too."""
-
-
-class Llama(Transformer):
-    """The Llama architecture: rotary positions, RMSNorm, SwiGLU and grouped-query attention."""
-
-    type: Literal["llama"] = "llama"
-    """Selects this model."""
-    kv_heads: Size | None = None
-    """Key and value heads, each shared by a group of query heads. Default: `heads`."""
-    rope_theta: Positive = 10000.0
-    """Base of the rotary frequencies."""
-    bias: bool = False
-    """Give linear layers a bias."""
-    tie_embeddings: bool = False
-    """Use the token embedding as the output layer too."""
-
-
-class HuggingFace(Section):
-    """An untouched causal or encoder-decoder language model from `transformers`."""
-
-    type: Literal["hf"] = "hf"
-    """Selects this model."""
-    pretrained: Annotated[Text | None, RelativeToFile] = None
-    """The id or folder of a model to start from."""
-    config: Annotated[dict[str, Any] | Text | None, RelativeToFile] = None
-    """Changes to its configuration. Without `pretrained` the weights are random, and this is the whole configuration:
-    a mapping with `model_type`, or the id or folder of a model to take it from."""
-
-
-Model = Annotated[
-    Annotated[Gpt, tagged("gpt")]
-    | Annotated[Llama, tagged("llama")]
-    | Annotated[HuggingFace, tagged("hf")]
-    | Annotated[UserCode, tagged(USER_CODE)],
-    by_type("gpt"),
-]
-
-
-class Loading(Section):
-    type: str
-    shuffle: bool = True
-    """Take each epoch's samples in a new order, which follows from the seed."""
-    workers: Annotated[int, Field(ge=0, le=256)] | Auto = "auto"
-    """Loader processes for each worker. `auto`: 2 for your own dataset on GPUs, otherwise none."""
-    collate: Annotated[Reference | None, RelativeToFile] = None
-    """A function that makes one batch from a list of samples. Default: stack them."""
-
-
-class TextData(Loading):
-    """Text files, joined into one stream of tokens and cut into sequences."""
-
-    type: Literal["text"] = "text"
-    """Selects this data."""
-    path: Annotated[Text | Annotated[list[Text], Field(min_length=1)], RelativeToFile]
-    """Files, folders or glob patterns."""
-    tokenizer: Literal["char", "byte"] = "byte"
-    """`char`: one token for each character that occurs. `byte`: one for each UTF-8 byte."""
-    seq_len: Size = 128
-    """Tokens in a sample."""
-    val_fraction: Fraction = 0.1
-    """The share of the text, taken from its end, that is held out for validation."""
-
-
-class SyntheticData(Loading):
-    """Random tokens, for benchmarks and smoke tests."""
-
-    type: Literal["synthetic"] = "synthetic"
-    """Selects this data."""
-    vocab_size: Size = 256
-    """Number of different tokens."""
-    seq_len: Size = 128
-    """Tokens in a sample."""
-    min_seq_len: Size | None = None
-    """If set, each step draws its sequence length between this and `seq_len`."""
-    attention_mask: bool = False
-    """Pad each sample by a random amount, and give the model an `attention_mask`."""
-    samples: Count = 1_000_000
-    """Training samples in an epoch."""
-    val_samples: Annotated[int, Field(ge=0)] = 0
-    """Validation samples."""
-
-
-class UserData(UserCode, Loading):
-    """Your own code."""
-
-
-Data = Annotated[
-    Annotated[TextData, tagged("text")]
-    | Annotated[SyntheticData, tagged("synthetic")]
-    | Annotated[UserData, tagged(USER_CODE)],
-    by_type("text"),
-]
 
 
 class CrossEntropy(Section):
@@ -160,12 +32,27 @@ Loss = Annotated[
 ]
 
 
+class Group(Section):
+    match: Text | Annotated[list[Text], Field(min_length=1)]
+    """Modules or weights, by name; `*` stands for any text."""
+    lr: NonNegative | None = None
+    """Their peak rate. The schedule's other rates scale with it. Default: the optimizer's."""
+    weight_decay: NonNegative | None = None
+    """Their decay, whatever their shape. Default: as for the other weights."""
+
+    @property
+    def patterns(self) -> list[str]:
+        return [self.match] if isinstance(self.match, str) else self.match
+
+
 class Descent(Section):
     type: str
     lr: NonNegative = 1e-3
     """The learning rate, at the schedule's peak."""
     weight_decay: NonNegative = 0.0
     """Decay of matrices and embeddings. Biases and normalisation weights have none."""
+    groups: list[Group] = Field(default_factory=list)
+    """Other settings for some weights. A weight belongs to the first group that matches it."""
 
 
 class Moments(Descent):
@@ -266,6 +153,13 @@ def in_steps(steps_or_fraction: float, total: int) -> int:
     return steps_or_fraction if isinstance(steps_or_fraction, int) else round(steps_or_fraction * total)
 
 
+class EarlyStopping(Section):
+    patience: Count = 3
+    """The run finishes after so many evaluations in a row without a new best `val/loss`."""
+    min_delta: NonNegative = 0.0
+    """By how much a loss must beat the best to count as new."""
+
+
 class Train(Section):
     max_steps: Count | None = None
     """Length of the run in optimizer steps. Give this, `epochs` or `max_tokens`."""
@@ -282,6 +176,8 @@ class Train(Section):
     on_non_finite: Literal["stop", "skip"] = "stop"
     """What a NaN or infinite loss or gradient does: end the run, or leave the weights as they are for that step.
     It may change when a run resumes."""
+    early_stopping: EarlyStopping | None = None
+    """Finish when `val/loss` no longer falls. Each new best is saved. `{}` takes the defaults."""
 
 
 class StartFrom(Section):

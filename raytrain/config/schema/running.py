@@ -4,7 +4,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from raytrain.config.schema.base import Auto, Count, Duration, NonNegative, RelativeToFile, Section, Text, seconds
+from raytrain.config.schema.base import (
+    Auto,
+    Count,
+    Duration,
+    NonNegative,
+    RelativeToFile,
+    Section,
+    Text,
+    UserCode,
+    seconds,
+)
 
 Degree = Annotated[int, Field(ge=1, le=2**20)]
 WorkerRange = Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(min_length=2, max_length=2)]
@@ -97,6 +107,10 @@ class Eval(Section):
     """Steps between evaluations. There is always one after the last step."""
     max_samples: Count | None = None
     """Use only the first so many validation samples. Default: all."""
+    at_start: bool | Auto = "auto"
+    """Also evaluate before the first step, as step 0. `auto`: if the weights have been trained before."""
+    metrics: dict[Text, UserCode] = Field(default_factory=dict)
+    """Your own, by name. Each takes `(output, target)` and gives unreduced values, as a loss does."""
 
 
 class Checkpoint(Section):
@@ -115,7 +129,7 @@ class Logging(Section):
 
 class Sample(Section):
     prompt: Text = "\n"
-    """The text to continue."""
+    """The text to continue, or after `chat` data the question to answer."""
     tokens: Annotated[int, Field(ge=1, le=100_000)] = 300
     """How many tokens to write."""
     temperature: NonNegative = 0.8

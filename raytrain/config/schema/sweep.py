@@ -20,8 +20,8 @@ Kind = Literal[
 ]
 LIMITS = ("num_samples", "time_budget", "max_concurrent_trials")
 """The keys that may change when a sweep resumes."""
-_HIGHER_IS_BETTER = ("_per_s", "mfu")
-_LOWER_IS_BETTER = ("loss", "_time_s", "_memory_bytes")
+_HIGHER_IS_BETTER = ("_per_s", "mfu", "accuracy")
+_LOWER_IS_BETTER = ("loss", "perplexity", "_time_s", "_memory_bytes")
 
 
 class Searching(Section):
@@ -108,7 +108,7 @@ class Sweep(Section):
     metric: Text = "val/loss"
     """What trials are ranked by: its last recorded value."""
     mode: Literal["min", "max"] | Auto = "auto"
-    """Which way is better. `auto`: `min` for a loss, a time or memory, `max` for a rate."""
+    """Which way is better. `auto`: `min` for a loss, a time or memory, `max` for a rate or accuracy."""
     num_samples: Count = 1
     """Trials for each combination of the grids."""
     time_budget: Duration | Annotated[float, Field(gt=0, le=1e9)] | None = None

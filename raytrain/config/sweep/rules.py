@@ -16,6 +16,8 @@ from raytrain.core.text import counted, did_you_mean, listed, nearest
 MOST_TRIALS = 100_000
 _METRICS = (
     "val/loss",
+    "val/perplexity",
+    "val/accuracy",
     "train/loss",
     "train/grad_norm",
     "perf/tokens_per_s",
@@ -61,6 +63,7 @@ def metric_conflicts(sweep: Sweep, space: Space, experiment: Experiment) -> Conf
     swept = {parameter.path[0] for parameter in space.parameters}
     metric, keys = sweep.metric, ("sweep.metric", "sweep")
     is_a_term = isinstance(experiment.loss, UserCode) and metric.startswith(("train/", "val/"))
+    is_a_term |= any(metric.startswith(f"val/{name}") for name in experiment.eval.metrics)
     if metric not in _METRICS and not (is_a_term or experiment.callbacks or swept & {"loss", "callbacks"}):
         meant = nearest(metric, _METRICS)
         yield Conflict(keys, f"no trial would record `{metric}`. Use {listed([meant] if meant else _METRICS)}.")
@@ -69,7 +72,8 @@ def metric_conflicts(sweep: Sweep, space: Space, experiment: Experiment) -> Conf
 
     is_validation = metric == "val/loss" or (metric.startswith("val/") and not experiment.callbacks)
     held_out = getattr(experiment.data, "val_fraction", None), getattr(experiment.data, "val_samples", None)
-    if is_validation and 0 in held_out and "data" not in swept:
+    names_some = any(part.val_path or part.val_split for part in getattr(experiment.data, "parts", ()))
+    if is_validation and 0 in held_out and not names_some and "data" not in swept:
         key = "data.val_fraction" if held_out[0] == 0 else "data.val_samples"
         yield Conflict(keys, f"there is no validation data for {metric}. Raise {key}, or use train/loss.")
     if not isinstance(sweep.scheduler, EarlyStopping):

@@ -19,6 +19,7 @@ from raytrain.engine.checkpoints.tensor_files import read_tensors, stored_tensor
 from raytrain.engine.guard import Skips
 from raytrain.engine.loss_scale import LossScale
 from raytrain.engine.training import Training
+from raytrain.models.lora import is_adapter, unadapted
 
 _MODEL, _OPTIMIZER = "model.", "optimizer."
 _SET_BY_SCHEDULES = ("lr", "initial_lr", "max_lr", "min_lr", "momentum", "base_momentum", "max_momentum", "betas")
@@ -62,12 +63,14 @@ def read_weights(folder: Location, into: dict[str, Piece]) -> None:
     read_tensors(folder, {_MODEL + name: piece for name, piece in into.items()})
 
 
-def restore_weights(training: Training, folder: Location) -> None:
+def restore_weights(training: Training, folder: Location, *, may_lack_adapters: bool = False) -> None:
     held = training.parallel_model.state()
-    names = {name for stage in training.mesh.pipeline.gather(list(held)) for name in stage}
     stored = {
         key.removeprefix(_MODEL): entry.size for key, entry in stored_tensors(folder).items() if key.startswith(_MODEL)
     }
+    if may_lack_adapters and not any(map(is_adapter, stored)):
+        held = {unadapted(name): piece for name, piece in held.items() if not is_adapter(name)}
+    names = {name for stage in training.mesh.pipeline.gather(list(held)) for name in stage}
     misfits = [f"it lacks `{name}`" for name in sorted(names - stored.keys())]
     misfits += [f"the model has no `{name}`" for name in sorted(stored.keys() - names)]
     misfits += [

@@ -54,7 +54,7 @@ def _take_start(training: Training, start: Start, callbacks: Sequence[Any]) -> N
             f"The checkpoint {checkpoint.location} cannot be started from: {damage or 'it has been replaced'}. "
             "Name another, as in --from RUN@STEP."
         )
-    restore_weights(training, checkpoint.location)
+    restore_weights(training, checkpoint.location, may_lack_adapters=start.weights_only)
     if not start.weights_only:
         restore_progress(training, checkpoint.location, checkpoint.state(), callbacks, same_settings=False)
     log.info("started from %s", checkpoint.location)

@@ -18,6 +18,7 @@ from raytrain.launch.sweep.planning import TrialPlanner
 from raytrain.launch.sweep.searching import Searcher
 from raytrain.launch.sweep.trial import TrialRun
 from raytrain.launch.view import View
+from raytrain.models.pretrained import with_revision
 from raytrain.planner.resources import Resources, most_workers
 from raytrain.runs.identity import identity_of, starting_at
 from raytrain.runs.record import read_record
@@ -103,7 +104,7 @@ class Dispatcher:
         return True
 
     def _plan(self, number: int, point: Point) -> Plan:
-        experiment = varied(self._experiment, self._space.values_at(point))
+        experiment = with_revision(varied(self._experiment, self._space.values_at(point)))
         if self._has_run(number):
             run = self._books.sweep.trial(number)
             start = Start(**stored) if (stored := run.info()["start"]) else None

@@ -8,22 +8,24 @@ from dataclasses import replace
 from raytrain.config.loader import refusal
 from raytrain.config.plan import DataSummary, Plan, Start
 from raytrain.config.rules import Conflict
+from raytrain.config.schema.data import UserData
 from raytrain.config.schema.experiment import Experiment
-from raytrain.config.schema.learning import UserData
 from raytrain.config.sweep.variants import each_option, trial_count
 from raytrain.core.errors import RaytrainError
 from raytrain.core.usercode import working_in
 from raytrain.data.prepare import prepare_data
 from raytrain.launch.cluster import Cluster
+from raytrain.launch.preparation import means_to_prepare
+from raytrain.launch.view import View
 from raytrain.planner.planning import make_plan
 from raytrain.planner.resources import share_of
 from raytrain.runs.folder import Attempt
 
 
 class TrialPlanner:
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, view: View) -> None:
         assert experiment.sweep
-        self._experiment, self._sweep = experiment, experiment.sweep
+        self._experiment, self._sweep, self._view = experiment, experiment.sweep, view
         self.most_at_once = min(self._sweep.max_concurrent_trials or trial_count(experiment), trial_count(experiment))
         if self._sweep.times_its_trials:
             self.most_at_once = 1
@@ -42,10 +44,13 @@ class TrialPlanner:
         """Prepared once for all trials that share it."""
         # How many tokens a user's sample has is told from the first batch.
         first_batch = [trial.seed, trial.train.global_batch_size] if isinstance(trial.data, UserData) else []
-        key = json.dumps([trial.data.model_dump(), trial.train.overfit_samples, *first_batch])
+        tokenizer_from = [getattr(trial.model, key, None) for key in ("pretrained", "task", "vocab_size")]
+        key = json.dumps(
+            [trial.data.model_dump(), trial.train.overfit_samples, trial.eval.max_samples, tokenizer_from, *first_batch]
+        )
         if key not in self._data:
-            with self._in_working_dir, working_in(trial.working_dir):
-                self._data[key] = prepare_data(trial)
+            with self._in_working_dir, working_in(trial.working_dir), means_to_prepare(self._view) as means:
+                self._data[key] = prepare_data(trial, means)
         return self._data[key]
 
     def plan(

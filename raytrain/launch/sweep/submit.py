@@ -8,13 +8,13 @@ from raytrain.config.loader import blaming, refusal
 from raytrain.config.rules import Conflict
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.sweep import OptunaSearch
-from raytrain.config.sweep.variants import space_of, trial_count, varied
+from raytrain.config.sweep.variants import space_of, trial_count
 from raytrain.core.errors import RaytrainError
 from raytrain.core.signals import Stopped, StopRequest
 from raytrain.launch.cluster import Cluster, open_cluster
 from raytrain.launch.outcomes import RunFailed
 from raytrain.launch.preparation import quietly
-from raytrain.launch.submit import sample_of
+from raytrain.launch.submit import sample_or_warning
 from raytrain.launch.sweep.planning import TrialPlanner
 from raytrain.launch.view import View
 from raytrain.runs.catalog import Match, create_run, find_match, is_retry
@@ -24,14 +24,13 @@ from raytrain.runs.start import find_start, pinned
 from raytrain.runs.sweeps.keeping import Books, goal_of, has_work_left, keeping_books
 from raytrain.runs.sweeps.trials import SweepResult, sweep_result
 from raytrain.runs.trackers import check_installed
-from raytrain.tools.sample import Sampler
 
 
 def submit_sweep(experiment: Experiment, view: View, *, fresh: bool = False) -> SweepResult:
     """Run the sweep's trials, going on from those that it has."""
     _check_installed(experiment)
     with quietly(experiment) as stop:
-        planner = TrialPlanner(experiment)
+        planner = TrialPlanner(experiment, view)
         fresh = fresh and not is_retry(experiment)
         identity = sweep_identity(experiment, planner.fingerprint())
         has_one_start = all(parameter.path[0] != "start_from" for parameter in space_of(experiment).parameters)
@@ -50,7 +49,8 @@ def submit_sweep(experiment: Experiment, view: View, *, fresh: bool = False) -> 
             with open_cluster(in_process=False) as cluster:
                 sweep = match.run or create_run(experiment, identity, start, **goal_of(experiment))
                 _conduct(experiment, sweep, planner, cluster, view, stop)
-        return _with_sample(sweep_result(sweep), experiment, sweep, planner, view)
+        result = sweep_result(sweep)
+        return replace(result, sample=sample_or_warning(experiment, sweep, view))
 
 
 def _conduct(
@@ -79,16 +79,6 @@ def _nothing_came_of(books: Books) -> RaytrainError:
         return RaytrainError(f"No trial has a result. The first cause, in trial {first.number}:\n{first.reason}")
     mend = "Raise sweep.time_budget." if not books.has_time_left else "`raytrain trials` shows how they ended."
     return RaytrainError(f"No trial has a finite {books.metric}. {mend}")
-
-
-def _with_sample(
-    result: SweepResult, experiment: Experiment, sweep: RunFolder, planner: TrialPlanner, view: View
-) -> SweepResult:
-    if not experiment.sample or not result.best:
-        return result
-    run = sweep.trial(result.best.number)
-    best = varied(experiment, space_of(experiment).values_at(run.info()["trial"]["point"]))
-    return replace(result, sample=sample_of(Sampler(best, planner.data_of(best)), run, view) if best.sample else None)
 
 
 def _check_installed(experiment: Experiment) -> None:

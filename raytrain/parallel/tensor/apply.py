@@ -1,6 +1,6 @@
 """Making a model's layers work on their parts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -32,7 +32,7 @@ class TensorParallel:
             for alias in aliases
             if alias in places
         }
-        self.cross_entropy: Callable[[Tensor, Tensor], Tensor] | None = None
+        self.logits: layers.SplitLogits | None = None
         """Set if the model's logits stay split."""
 
     def apply(
@@ -89,7 +89,7 @@ class TensorParallel:
             layer.padding_idx = layer.padding_idx - own.start if layer.padding_idx in own else None
             layer.forward = layers.Embedding(layer.forward, own, stream)
         if style == "logits":
-            self.cross_entropy = partial(layers.cross_entropy, own=own, axis=self._axis)
+            self.logits = layers.SplitLogits(own, self._axis)
 
     def _runs_of_blocks(self, runs: Sequence[Sequence[str]], stage_starts: set[str]) -> list[list[str]]:
         """The sequence stays split from one block to the next only where nothing else can read it in between."""

@@ -116,10 +116,24 @@ class Embedding:
         return self._stream.write(self._look_up((tokens - self._start).where(is_own, 0)) * is_own.unsqueeze(-1))
 
 
-def cross_entropy(logits: Tensor, labels: Tensor, *, own: range, axis: Axis) -> Tensor:
-    """Unreduced cross-entropy over a split vocabulary. The ranks exchange two numbers for each token."""
-    logits = logits.float()
-    is_own = (labels >= own.start) & (labels < own.stop)
-    picked = logits.gather(-1, (labels - own.start).where(is_own, 0).unsqueeze(-1)).squeeze(-1).where(is_own, 0)
-    each_rank = collectives.split_to_whole(torch.stack([logits.logsumexp(-1), picked]).unsqueeze(0), axis, 0)
-    return (each_rank[:, 0].logsumexp(0) - each_rank[:, 1].sum(0)).where(labels != IGNORE, 0)
+class SplitLogits:
+    """Each rank has the logits of some classes. The ranks exchange two numbers for each token."""
+
+    def __init__(self, own: range, axis: Axis) -> None:
+        self._own, self._axis = own, axis
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Unreduced."""
+        logits, own = logits.float(), self._own
+        is_own = (labels >= own.start) & (labels < own.stop)
+        picked = logits.gather(-1, (labels - own.start).where(is_own, 0).unsqueeze(-1)).squeeze(-1).where(is_own, 0)
+        each_rank = self._of_each_rank(logits.logsumexp(-1), picked)
+        return (each_rank[:, 0].logsumexp(0) - each_rank[:, 1].sum(0)).where(labels != IGNORE, 0)
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        largest, place = logits.max(-1)
+        each_rank = self._of_each_rank(largest.double(), (place + self._own.start).double())
+        return each_rank[:, 1].gather(0, each_rank[:, 0].argmax(0, keepdim=True))[0].long()
+
+    def _of_each_rank(self, *numbers: Tensor) -> Tensor:
+        return collectives.split_to_whole(torch.stack(numbers).unsqueeze(0), self._axis, 0)

@@ -86,12 +86,16 @@ class MlflowTracker:
 
         logging.getLogger("alembic").setLevel(logging.WARNING)
 
-    def open(self) -> str:
+    def connect(self) -> tuple[Any, Any]:
+        """A client, and the run's counterpart."""
         from mlflow import MlflowClient
 
         with self._creation_lock():
             self._client = MlflowClient(self._uri)
-            held = self._counterpart(self._run)
+            return self._client, self._counterpart(self._run)
+
+    def open(self) -> str:
+        _, held = self.connect()
         self._id = held.info.run_id
         self._client.update_run(self._id, status="RUNNING")
         self._last_step, self._steps = {point.key: point.step for point in held.data.to_proto().metrics}, {}

@@ -1,9 +1,10 @@
-"""The functions that `import raytrain` offers. The command line calls them too."""
+"""What is done with an experiment."""
 
 import sys
 from contextlib import closing
 from typing import TYPE_CHECKING
 
+from raytrain.config.plan import DataSummary
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.sweep.variants import without_sweep
 from raytrain.launch.view import View
@@ -81,6 +82,17 @@ def verify(experiment: Experiment, *, steps: int = 3, quiet: bool = False) -> "V
     verdict = launch.verify(experiment, TerminalView(output, live=False), steps)
     show_verdict(verdict, output)
     return verdict
+
+
+def prepared_data(experiment: Experiment) -> tuple[Experiment, DataSummary]:
+    from raytrain.launch.preparation import prepared  # imports torch
+
+    output = Output(sys.stdout)
+    experiment = _one_of(experiment, output, quiet=False) if experiment.sweep else experiment
+    with prepared(experiment, TerminalView(output, live=False)) as (experiment, data, _):
+        for caution in data.cautions:
+            output.warning(experiment.redact(caution))
+        return experiment, data
 
 
 def _submit_sweep(experiment: Experiment, *, fresh: bool, quiet: bool) -> SweepResult:

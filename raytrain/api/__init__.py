@@ -1,0 +1,1 @@
+"""The functions that `import raytrain` offers. The command line calls them too."""

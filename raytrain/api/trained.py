@@ -1,0 +1,91 @@
+"""What is done with a run's model afterwards. None of it needs a cluster.
+
+`run` is a name, `name/number` or a path, and a sweep stands for its best trial.
+`checkpoint` is `latest`, `best` or a step.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from raytrain.core.errors import InputError
+from raytrain.core.quiet import environment, quiet_environment
+from raytrain.core.storage import Location
+from raytrain.data.tokenizing import Means, Progress
+from raytrain.models.generation import Sampling
+from raytrain.runs.folder import RunFolder
+from raytrain.runs.lookup import locate_run
+from raytrain.runs.trackers.mlflow_registry import Registry
+from raytrain.tools import evaluation
+from raytrain.tools.export import exporting
+from raytrain.tools.trained import Trained
+from raytrain.tools.writing import Prompt, write
+
+_USUAL_TEMPERATURE = 0.8
+
+
+def evaluate(
+    run: str,
+    *overrides: str,
+    data: str | Sequence[str] = (),
+    checkpoint: str | int | None = None,
+    storage: str = "runs",
+    progress: Progress = Means.progress,
+) -> dict[str, Any]:
+    """Measure the run's validation data, or all of the files in `data`. The result has its `metrics`."""
+    paths = [data] if isinstance(data, str) else data
+    with environment(quiet_environment()):
+        return asdict(evaluation.evaluate(*_located(run, checkpoint, storage), paths, overrides, Means(progress)))
+
+
+def generate(
+    run: str,
+    prompt: str = "",
+    *,
+    system: str | None = None,
+    raw: bool = False,
+    max_tokens: int = 200,
+    temperature: float = _USUAL_TEMPERATURE,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+    checkpoint: str | int | None = None,
+    storage: str = "runs",
+) -> Iterator[str]:
+    """The text that follows the prompt, or after `chat` data answers it, piece by piece."""
+    sampling = Sampling(temperature, top_k, top_p, seed)
+    return write(Trained.of(*_located(run, checkpoint, storage)), Prompt(prompt, system, raw), sampling, max_tokens)
+
+
+def export(
+    run: str,
+    folder: str | os.PathLike[str],
+    *,
+    adapter: bool = False,
+    dtype: exporting.Dtype = "fp32",
+    overwrite: bool = False,
+    register: str | None = None,
+    checkpoint: str | int | None = None,
+    storage: str = "runs",
+) -> dict[str, Any]:
+    """Write the model as a Hugging Face folder, as a peft adapter, or as plain safetensors if it is your own."""
+    if "://" in os.fspath(folder):
+        raise InputError("An export goes to a folder on this machine. Copy it to the store from there.")
+    with environment(quiet_environment()):
+        trained, place = Trained.of(*_located(run, checkpoint, storage)), Path(folder).absolute()
+        registry = None if register is None else Registry(trained.run, register)
+        exported = exporting.export(trained, place, adapter=adapter, dtype=dtype, overwrite=overwrite)
+        uri = registry and registry.register([place / name for name in exported.files], exported.step)
+    return asdict(exported) | {"path": str(place), "registered": uri}
+
+
+def _located(run: str, checkpoint: str | int | None, storage: str) -> tuple[RunFolder, str]:
+    """`RUN@STEP` names a checkpoint here as it does for `--from`."""
+    name, _, which = run.rpartition("@")
+    if not (name and (which.isdecimal() or which in ("latest", "best"))):
+        name, which = run, str(checkpoint or "latest")
+    elif checkpoint is not None:
+        raise InputError(f"{run} names a checkpoint already. Leave one of the two out.")
+    return locate_run(name, Location(storage)), which

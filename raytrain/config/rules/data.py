@@ -1,0 +1,75 @@
+"""Rules on where the data comes from."""
+
+import codecs
+
+from raytrain.config.rules.base import Conflict, Conflicts, Rules
+from raytrain.config.schema.base import Section
+from raytrain.config.schema.data import ChatData, Files, Origin, SyntheticData, TokenData
+from raytrain.core.text import listed
+
+rules = Rules()
+SMALLEST_BPE = 257
+
+
+def _given(section: Section, *keys: str) -> list[str]:
+    fields = type(section).model_fields
+    return [key for key in keys if getattr(section, key) != fields[key].get_default(call_default_factory=True)]
+
+
+@rules.add
+def each_source_is_named_once(data: Section) -> Conflicts:
+    if not isinstance(data, Files):
+        return
+    for key in _given(data, *Origin.model_fields) if data.mix else ():
+        yield Conflict((f"data.{key}", "data.mix"), "with data.mix, each part has its own. Move it there.")
+    for index, part in enumerate(data.parts):
+        within = f"data.mix.{index}" if data.mix else "data"
+        if not part.path and not part.dataset:
+            yield Conflict((f"{within}.path",), "this key is required. Set it to files, or set `dataset` or `mix`.")
+        if part.path and part.dataset:
+            yield Conflict((f"{within}.dataset", f"{within}.path"), "`path` names the data already. Keep one.")
+        for key in () if part.dataset else _given(part, "subset", "split", "val_split"):
+            yield Conflict((f"{within}.{key}",), "this belongs to a `dataset`. Remove it; `val_path` names files.")
+        if part.val_path and part.val_split:
+            yield Conflict((f"{within}.val_split",), "`val_path` names the validation data already. Keep one.")
+        yield from _reading_conflicts(data, part, within)
+
+
+def _reading_conflicts(data: Files, part: Origin, within: str) -> Conflicts:
+    if isinstance(data, TokenData):
+        for key in _given(part, "dataset", "format", "encoding", "columns"):
+            yield Conflict((f"{within}.{key}",), "ready tokens are read from .npy and .bin files alone. Remove this.")
+        return
+    if part.encoding != "auto" and not _is_text_encoding(part.encoding):
+        yield Conflict((f"{within}.encoding",), f"`{part.encoding}` is no known encoding. Use one such as cp1252.")
+    usable = [{"messages"}, {"prompt", "completion"}] if isinstance(data, ChatData) else [{"text"}]
+    if not any(set(part.columns) <= roles for roles in usable):
+        roles = listed(listed(sorted(roles, reverse=True), "and") for roles in usable)
+        yield Conflict((f"{within}.columns",), f"`{data.type}` data has {roles}. Name only those.")
+
+
+def _is_text_encoding(name: str) -> bool:
+    try:
+        return isinstance("".encode(name), bytes) and bool(codecs.getincrementaldecoder(name))
+    except (LookupError, ValueError):
+        return False
+
+
+@rules.add
+def only_a_new_tokenizer_has_a_size(data: Section) -> Conflicts:
+    if isinstance(data, TokenData):
+        if data.tokenizer in ("char", "bpe"):
+            yield Conflict(("data.tokenizer",), "there is no text to fit it to. Name the one that made the tokens.")
+        for key in _given(data, "on_bad_row", "prepare_on"):
+            yield Conflict((f"data.{key}",), "ready tokens have no rows, and need no tokenizing. Remove this.")
+    elif isinstance(data, Files) and data.vocab_size:
+        if data.tokenizer != "bpe":
+            yield Conflict(("data.vocab_size", "data.tokenizer"), "needs `tokenizer: bpe`. Set that, or remove this.")
+        elif data.vocab_size < SMALLEST_BPE:
+            yield Conflict(("data.vocab_size",), f"the bytes and the end token take {SMALLEST_BPE}. Raise it.")
+
+
+@rules.add
+def lengths_form_a_range(data: Section) -> Conflicts:
+    if isinstance(data, SyntheticData) and data.min_seq_len and data.min_seq_len > data.seq_len:
+        yield Conflict(("data.min_seq_len", "data.seq_len"), f"is more than data.seq_len ({data.seq_len}). Lower it.")

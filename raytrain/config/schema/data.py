@@ -1,0 +1,144 @@
+"""The `data` section."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from raytrain.config.schema.base import (
+    USER_CODE,
+    Auto,
+    Count,
+    Fraction,
+    Positive,
+    Reference,
+    RelativeToFile,
+    Section,
+    Size,
+    Text,
+    UserCode,
+    by_type,
+    tagged,
+)
+
+Paths = Annotated[Text | Annotated[list[Text], Field(min_length=1)] | None, RelativeToFile]
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+BUILT_IN_TOKENIZERS = ("byte", "char", "bpe")
+
+
+class Loading(Section):
+    type: str
+    shuffle: bool = True
+    """Take each epoch's samples in a new order, which follows from the seed."""
+    workers: Annotated[int, Field(ge=0, le=256)] | Auto = "auto"
+    """Loader processes for each worker. `auto`: 2 for your own dataset on GPUs, otherwise none."""
+    collate: Annotated[Reference | None, RelativeToFile] = None
+    """A function that makes one batch from a list of samples. Default: stack them."""
+
+
+class Origin(Section):
+    path: Paths = None
+    """Files, folders, glob patterns or storage URIs."""
+    val_path: Paths = None
+    """Those to validate on. Default: a part of `path`, by `val_fraction`."""
+    dataset: Annotated[Text | None, RelativeToFile] = None
+    """In place of `path`: the id or folder of a Hugging Face dataset."""
+    subset: Text | None = None
+    """The dataset's configuration, if it has several."""
+    split: Text = "train"
+    """The dataset's split to train on."""
+    val_split: Text | None = None
+    """The dataset's split to validate on."""
+    format: Format | Auto = "auto"
+    """How rows are stored. `auto`: by each file's ending, and otherwise plain text."""
+    encoding: Text | Auto = "auto"
+    """Such as `cp1252`. `auto`: UTF-8, UTF-16 or UTF-32."""
+    columns: dict[Literal["text", "prompt", "completion", "messages"], Text] = Field(default_factory=dict)
+    """What your rows call `text`, or `prompt` and `completion`, or `messages`. Default: their usual names."""
+
+
+class Part(Origin):
+    weight: Positive = 1.0
+    """Its share of the samples, relative to the other parts'."""
+
+
+class Files(Loading, Origin):
+    mix: Annotated[list[Part], Field(min_length=1, max_length=256)] | None = None
+    """In place of `path`: several sources, each drawn from by its weight."""
+    tokenizer: Annotated[Text, RelativeToFile] = "auto"
+    """`byte`, `char`, `bpe` to train one, or a Hugging Face id or folder. `auto`: a pretrained model's, else `byte`."""
+    vocab_size: Size | None = None
+    """Of a `bpe` to train (default 8,192), or of ready tokens (default: the tokenizer's, else up to the largest id)."""
+    seq_len: Size = 128
+    """Tokens in a sample, at most."""
+    val_fraction: Fraction = 0.1
+    """The share that is held out of a source that names no validation data."""
+    on_bad_row: Literal["stop", "skip"] = "stop"
+    """What a row that cannot be read does. Skipped ones are counted."""
+    prepare_on: Literal["driver", "cluster"] | Auto = "auto"
+    """Where text is tokenized: `cluster` is through Ray Data. `auto`: there, from 256 MB of files on."""
+
+    @property
+    def parts(self) -> list[Part]:
+        return self.mix or [Part(**{key: getattr(self, key) for key in Origin.model_fields})]
+
+
+class TextData(Files):
+    """Documents, joined into one stream of tokens and cut into sequences."""
+
+    type: Literal["text"] = "text"
+    """Selects this data."""
+
+
+class ChatData(Files):
+    """Conversations, or prompts with their completions. Only the answers are trained on."""
+
+    type: Literal["chat"] = "chat"
+    """Selects this data."""
+    seq_len: Size = 1024
+    """Tokens in a sample, at most. Longer conversations are cut."""
+    packing: bool = False
+    """Fill each sample with several conversations, which do not see each other. Otherwise a batch is padded."""
+    chat_template: Annotated[Text | None, RelativeToFile] = None
+    """A Jinja template, or its file. Default: the tokenizer's, else a plain one."""
+
+
+class TokenData(Files):
+    """Ready token ids, in NumPy's `.npy` files or nanoGPT's `.bin` files."""
+
+    type: Literal["tokens"] = "tokens"
+    """Selects this data."""
+    dtype: Literal["uint16", "uint32", "int32", "int64"] = "uint16"
+    """The type of the numbers in a `.bin` file."""
+
+
+class SyntheticData(Loading):
+    """Random tokens, for benchmarks and smoke tests."""
+
+    type: Literal["synthetic"] = "synthetic"
+    """Selects this data."""
+    vocab_size: Size = 256
+    """Number of different tokens."""
+    seq_len: Size = 128
+    """Tokens in a sample."""
+    min_seq_len: Size | None = None
+    """If set, each step draws its sequence length between this and `seq_len`."""
+    attention_mask: bool = False
+    """Pad each sample by a random amount, and give the model an `attention_mask`."""
+    samples: Count = 1_000_000
+    """Training samples in an epoch."""
+    val_samples: Annotated[int, Field(ge=0)] = 0
+    """Validation samples."""
+
+
+class UserData(UserCode, Loading):
+    """Your own code."""
+
+
+Data = Annotated[
+    Annotated[TextData, tagged("text")]
+    | Annotated[ChatData, tagged("chat")]
+    | Annotated[TokenData, tagged("tokens")]
+    | Annotated[SyntheticData, tagged("synthetic")]
+    | Annotated[UserData, tagged(USER_CODE)],
+    by_type("text"),
+]

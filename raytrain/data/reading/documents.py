@@ -1,0 +1,93 @@
+"""A source's documents or conversations, in order, with a count of the rows that were passed over."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from raytrain.config.schema.data import Origin
+from raytrain.core.errors import InputError
+from raytrain.core.storage import Location
+from raytrain.data.reading.fields import Message, conversation_of, document_of
+from raytrain.data.reading.rows import BadRow, format_of, read_rows
+from raytrain.data.reading.streams import Stream
+
+T = TypeVar("T")
+_PASSAGE = 1 << 14
+_BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)")
+_AFTER_A_LINE = re.compile(r"(?<=\S\n)(?=\S)")
+
+
+class Passage(NamedTuple):
+    """A document, or a part of a long one."""
+
+    text: str
+    begins: bool
+    ends: bool
+
+
+class Conversation(NamedTuple):
+    where: str
+    messages: list[Message]
+
+
+@dataclass
+class Reader:
+    files: Sequence[Location]
+    origin: Origin
+    skips_bad_rows: bool
+    on_read: Callable[[int], None] = lambda _bytes: None
+    skipped: int = 0
+    first_skipped: str | None = field(default=None)
+
+    def passages(self) -> Iterator[Passage]:
+        for stream, format_ in self._streams():
+            if format_ == "text":
+                yield from _passages(stream.chunks())
+            else:
+                for _, text in self._rows(stream, format_, document_of):
+                    yield from _passages([text]) if text.strip() else ()
+
+    def conversations(self) -> Iterator[Conversation]:
+        for stream, format_ in self._streams():
+            if format_ == "text":
+                raise InputError(f"{stream} has no rows by its ending. Leave it out, or set data.format, as to jsonl.")
+            yield from (Conversation(*found) for found in self._rows(stream, format_, conversation_of))
+
+    def pass_over(self, where: str, fault: str) -> None:
+        if not self.skips_bad_rows:
+            raise InputError(f"{where}: {fault} Mend it, or set data.on_bad_row to skip.")
+        self.skipped += 1
+        self.first_skipped = self.first_skipped or f"{where}: {fault}"
+
+    def _streams(self) -> Iterator[tuple[Stream, str]]:
+        for file in self.files:
+            stream = Stream(file, self.origin.encoding, self.on_read)
+            yield stream, format_of(stream, self.origin.format)
+
+    def _rows(self, stream: Stream, format_: str, meaning: Callable[[Any, Any], T]) -> Iterator[tuple[str, T]]:
+        for where, value in read_rows(stream, format_):
+            try:
+                if isinstance(value, BadRow):
+                    raise value
+                meant = meaning(value, self.origin.columns)
+            except BadRow as fault:
+                self.pass_over(where, str(fault))
+            else:
+                yield where, meant
+
+
+def _passages(chunks: Iterable[str]) -> Iterator[Passage]:
+    """Cut where tokenizers cut anyway. The cuts follow from the text alone, and not from how it came in chunks."""
+    text, begins = "", True
+    for chunk in chunks:
+        text, start = text + chunk, 0
+        while len(text) - start > 2 * _PASSAGE:
+            within = start + _PASSAGE, start + 2 * _PASSAGE
+            found = _BETWEEN_WORDS.search(text, *within) or _AFTER_A_LINE.search(text, *within)
+            cut = found.start() if found else within[1]
+            yield Passage(text[start:cut], begins, False)
+            start, begins = cut, False
+        text = text[start:]
+    if text:
+        yield Passage(text, begins, True)

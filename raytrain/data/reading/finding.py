@@ -1,0 +1,98 @@
+"""The files behind a source's paths, URIs or dataset."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from raytrain.config.schema.data import Origin
+from raytrain.core.errors import InputError
+from raytrain.core.files import find_files
+from raytrain.core.hub import first_line, import_extra
+from raytrain.core.storage import Location
+from raytrain.core.text import listed
+
+
+def training_files(origin: Origin, excluded: Path | None) -> list[Location]:
+    return _dataset_files(origin, origin.split) if origin.dataset else _files(origin.path, excluded)
+
+
+def validation_files(origin: Origin, excluded: Path | None) -> list[Location]:
+    return _dataset_files(origin, origin.val_split) if origin.val_split else _files(origin.val_path, excluded)
+
+
+def size_of(file: Location) -> int:
+    if file.local:
+        return file.local.stat().st_size
+    files, path = file.arrow()
+    return files.get_file_info(path).size
+
+
+def _files(patterns: str | list[str] | None, excluded: Path | None) -> list[Location]:
+    found: list[Location] = []
+    for pattern in [patterns] if isinstance(patterns, str) else patterns or []:
+        if "://" in pattern:
+            found += _remote_files(pattern)
+        else:
+            files = _saved_dataset(Path(pattern), "train") or find_files([pattern], excluded)
+            found += [Location(str(file)) for file in files]
+    return list(dict.fromkeys(found))
+
+
+def _remote_files(pattern: str) -> list[Location]:
+    from fsspec.utils import glob_translate
+    from pyarrow.fs import FileSelector
+
+    base, mark, query = pattern.partition("?")
+    wild = re.search(r"/([^/]*\*.*)", base)
+    root = Location((base[: wild.start()] if wild else base) + mark + query)
+    try:
+        files, path = root.arrow()
+        if not wild and files.get_file_info(path).is_file:
+            return [root]
+        listing = files.get_file_info(FileSelector(path, allow_not_found=True, recursive=True))
+    except OSError as error:
+        raise InputError(f"{root} cannot be listed: {first_line(error)} Check the URI and your credentials.") from None
+    names = sorted(info.path.lstrip("/").removeprefix(path.lstrip("/")).lstrip("/") for info in listing if info.is_file)
+    wanted = re.compile(glob_translate(wild[1]) if wild else ".*")
+    if not (names := [name for name in names if wanted.fullmatch(name) and "/." not in f"/{name}"]):
+        raise InputError(f"no file matches {Location(pattern)}. Check the URI.")
+    return [Location(root.root, tuple(name.split("/"))) for name in names]
+
+
+def _saved_dataset(folder: Path, split: str) -> list[Path]:
+    """The Arrow files in a folder that `save_to_disk` wrote. Any other folder has none."""
+    try:
+        if (folder / "dataset_dict.json").is_file():
+            splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+            _check_split(str(folder), split, splits)
+            return _saved_dataset(folder / split, "train")
+        if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+            _check_split(str(folder), split, ["train"])
+            return [
+                folder / file["filename"] for file in json.loads((folder / "state.json").read_bytes())["_data_files"]
+            ]
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"the dataset in {folder} is damaged. Save it again.") from None
+    except OSError:  # too long to be a name
+        pass
+    return []
+
+
+def _dataset_files(origin: Origin, split: str) -> list[Location]:
+    assert origin.dataset
+    if saved := _saved_dataset(Path(origin.dataset), split):
+        return [Location(str(file)) for file in saved]
+    datasets = import_extra("datasets", "data.dataset")
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would call outside even for a folder
+    try:
+        loaded = datasets.load_dataset(origin.dataset, origin.subset)
+    except Exception as error:  # it has many kinds, all of them explained
+        raise InputError(f"datasets cannot load {origin.dataset}: {first_line(error)}") from None
+    _check_split(origin.dataset, split, list(loaded))
+    return [Location(file["filename"]) for file in loaded[split].cache_files]
+
+
+def _check_split(dataset: str, split: str, splits: list[Any]) -> None:
+    if split not in splits:
+        raise InputError(f"{dataset} has no split `{split}`. Set `split` and `val_split` to {listed(splits)}.")

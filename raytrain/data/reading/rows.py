@@ -1,0 +1,191 @@
+"""The rows of each format, one after another."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+from raytrain.core.errors import InputError
+from raytrain.core.hub import first_line
+from raytrain.data.reading.streams import LONGEST_ROW, Stream
+
+_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "tsv"}
+_FORMATS |= {".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow"}
+_ROWS_IN_A_BATCH = 256
+_DECODER = json.JSONDecoder(strict=False)  # a tab in a string does no harm
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
+
+
+class BadRow(Exception):
+    """Says what is wrong with one row. The rest of its file can still be read."""
+
+
+class Row(NamedTuple):
+    where: str
+    value: Any
+    """A `BadRow` if it could not be read."""
+
+
+def format_of(stream: Stream, stated: str) -> str:
+    return _FORMATS.get(stream.ending, "text") if stated == "auto" else stated
+
+
+def read_rows(stream: Stream, format_: str) -> Iterator[Row]:
+    if format_ in ("csv", "tsv"):
+        return _separated_rows(stream, "\t" if format_ == "tsv" else ",")
+    if format_ in ("parquet", "arrow"):
+        return _table_rows(stream, format_)
+    return _json_lines(stream) if format_ == "jsonl" else _JsonValues(stream).rows()
+
+
+def _json_lines(stream: Stream) -> Iterator[Row]:
+    name = str(stream)
+    for number, line in enumerate(stream.lines(), start=1):
+        if line := line.strip().removeprefix("\ufeff"):  # joined files have a mark in the middle
+            try:
+                value = _DECODER.decode(line)
+            except (ValueError, RecursionError) as error:
+                mend = " Set data.format to json if rows span lines." * (line in ("[", "{"))
+                value = BadRow(f"not valid JSON ({getattr(error, 'msg', 'it is too large or deep')}).{mend}")
+            yield Row(f"{name}:{number}", value)
+
+
+class _JsonValues:
+    """A list of rows, or rows one after another, without holding the whole file."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._name, self._chunks = str(stream), stream.chunks()
+        self._text, self._at, self._line = "", 0, 1
+
+    def rows(self) -> Iterator[Row]:
+        if is_list := self._peek() == "[":
+            self._advance(self._at + 1)
+        while (upcoming := self._peek()) and not (is_list and upcoming == "]"):
+            where, value = f"{self._name}:{self._line}", self._value()
+            wrapped = value.get("data") or value.get("rows") if isinstance(value, dict) and not is_list else None
+            if isinstance(wrapped, list):
+                yield from (Row(f"{self._name}, row {number}", row) for number, row in enumerate(wrapped, start=1))
+            else:
+                yield Row(where, value)
+        if is_list:
+            self._advance(self._at + len(upcoming))
+            if not upcoming or self._peek():
+                fault = "there is more after the list" if upcoming else "the list is not closed"
+                raise InputError(f"{self._name}:{self._line}: {fault}. Is the file whole, and one list?")
+
+    def _peek(self) -> str:
+        while True:
+            self._advance(_BETWEEN_VALUES.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def _value(self) -> Any:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except (ValueError, RecursionError) as error:
+                line = self._line + self._text.count("\n", self._at, getattr(error, "pos", self._at))
+                if len(self._text) - self._at > LONGEST_ROW or not self._read_more():
+                    raise InputError(
+                        f"{self._name}:{line}: not valid JSON ({getattr(error, 'msg', 'it is too large or deep')}), "
+                        "or a row of more than 64 MB. Mend it, or for plain text set data.format to text."
+                    ) from None
+            else:
+                self._advance(end)
+                return value
+
+    def _advance(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        """At least doubles what is held, so that a long row is not parsed over and over."""
+        held, added = self._text[self._at :], ""
+        while len(added) <= len(held) and (chunk := next(self._chunks, "")):
+            added += chunk
+        self._text, self._at = held + added, 0
+        return bool(added)
+
+
+def _separated_rows(stream: Stream, usual: str) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
+    lines, before, stated = stream.lines(), 0, None
+    for head in lines:
+        if hint := re.fullmatch(r"sep=(.)\s*", head):  # Excel's
+            stated = hint[1]
+        elif head.strip():
+            break
+        before += 1
+    else:
+        return
+    unquoted = re.sub(r'"[^"]*"', "", head)
+    delimiter = stated or max(usual + ",;\t|", key=unquoted.count)
+    lines = chain([head], lines)
+    read: Any = _TabFields(lines) if delimiter == "\t" else csv.reader(lines, delimiter=delimiter, strict=True)
+    header: list[str] = []
+    name = str(stream)
+    while True:
+        where = f"{name}:{before + read.line_num + 1}"
+        try:
+            fields = next(read)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            raise InputError(
+                f'{where}: a quote is not closed properly ({error}). Within a field, write it as "".'
+            ) from None
+        if not header:
+            header = _without_empty_end(fields)
+        elif any(field.strip() for field in fields):
+            fits = len(_without_empty_end(fields)) <= len(header) <= len(fields)
+            fault = f"it has {len(fields)} fields, and the header {len(header)}. Quote any that holds `{delimiter}`."
+            yield Row(where, dict(zip(header, fields, strict=False)) if fits else BadRow(fault))
+
+
+class _TabFields:
+    """Spreadsheets quote a field as in CSV, and most other programs never do: their fields may begin with a quote."""
+
+    def __init__(self, lines: Iterator[str]) -> None:
+        self._lines, self._ahead, self.line_num = lines, list[str](), 0
+
+    def __next__(self) -> list[str]:
+        taken: list[str] = []
+
+        def feed() -> Iterator[str]:
+            while len(taken) < 10_000 and (line := self._ahead.pop() if self._ahead else next(self._lines, "")):
+                taken.append(line)
+                yield line
+
+        try:
+            fields = next(csv.reader(feed(), delimiter="\t", strict=True))
+        except csv.Error:
+            self._ahead += reversed(taken[1:])
+            fields, taken = taken[0].removesuffix("\n").split("\t"), taken[:1]
+        self.line_num += len(taken)
+        return fields
+
+
+def _without_empty_end(fields: list[str]) -> list[str]:
+    return fields[: max((place + 1 for place, field in enumerate(fields) if field.strip()), default=0)]
+
+
+def _table_rows(stream: Stream, format_: str) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    with stream.opened() as file:
+        source = io.BytesIO(file.read()) if stream.compression else file  # a table is read from its end
+        try:
+            if format_ == "parquet":
+                table = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+                batches = table.iter_batches(_ROWS_IN_A_BATCH, use_threads=False)
+            else:
+                batches = pyarrow.ipc.open_stream(source)
+            name = str(stream)
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+                yield Row(f"{name}, row {number}", row)
+        except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+            raise InputError(f"{stream} cannot be read as {format_}: {first_line(error)}") from None

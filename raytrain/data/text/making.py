@@ -1,0 +1,81 @@
+"""Making a tokenizer's files: from Hugging Face, or from the corpus."""
+
+import json
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from raytrain.core.errors import InputError
+from raytrain.core.hub import Repository, first_line, import_extra
+from raytrain.data.text.tokenizers import FAST, SETTINGS, PlainTokenizer, TokenizerFiles, files_in
+
+END = "<|endoftext|>"
+_FILES_OF_A_TOKENIZER = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.json",
+    "vocab.txt",
+    "tokenizer_config.json",
+)
+
+
+def fetched(repository: Repository, *, trust_remote_code: bool) -> TokenizerFiles:
+    transformers = import_extra("transformers", "A Hugging Face tokenizer")
+    mend = "data.tokenizer takes byte, char, bpe, or a tokenizer's id or folder."
+    if repository.is_folder and not any(Path(repository.name, name).is_file() for name in _FILES_OF_A_TOKENIZER):
+        raise InputError(f"{repository.name} holds no tokenizer. {mend}")  # transformers would make an empty one
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            options = repository.options | {"trust_remote_code": trust_remote_code}
+            transformers.AutoTokenizer.from_pretrained(repository.name, **options).save_pretrained(folder)
+        except Exception as error:  # transformers and the hub's client have many kinds, all of them explained
+            raise InputError(f"there is no tokenizer {repository.name}: {first_line(error)} {mend}") from None
+        files = dict(files_in(Path(folder)))
+    if FAST not in files:
+        raise InputError(f"{repository.name} has no fast tokenizer. Tokenize with it yourself, and use `type: tokens`.")
+    # These say how it was loaded, and would make the same tokenizer look like another.
+    settings = {
+        key: value for key, value in json.loads(files[SETTINGS]).items() if key not in ("is_local", "local_files_only")
+    }
+    return files | {SETTINGS: json.dumps(settings, indent=2)}
+
+
+def trained_bpe(texts: Iterable[str], vocab_size: int) -> TokenizerFiles:
+    """Byte-level, as GPT-2's is, so that it can encode any text."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size, special_tokens=[END], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(texts, trainer)
+    return _files(backend, END)
+
+
+def as_fast(plain: PlainTokenizer, *, with_end: bool) -> TokenizerFiles:
+    """A Hugging Face tokenizer that gives the same ids."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    symbols = _byte_symbols() if plain.alphabet is None else list(plain.alphabet)
+    backend = Tokenizer(models.BPE({symbol: token for token, symbol in enumerate(symbols)}, []))
+    backend.decoder = decoders.ByteLevel() if plain.alphabet is None else decoders.Fuse()
+    if plain.alphabet is None:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.add_special_tokens([END] * with_end)
+    return _files(backend, END if with_end else None)
+
+
+def _byte_symbols() -> list[str]:
+    """A byte-level vocabulary shows a printable byte as itself, and the others as the characters from 256 on."""
+    stand_ins = map(chr, range(256, 512))
+    return [chr(byte) if chr(byte).isprintable() and byte != ord(" ") else next(stand_ins) for byte in range(256)]
+
+
+def _files(backend: Any, end: str | None) -> TokenizerFiles:
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    settings |= {"eos_token": end, "pad_token": end} if end else {}
+    return {FAST: backend.to_str(), SETTINGS: json.dumps(settings, indent=2)}
