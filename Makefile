@@ -25,6 +25,7 @@ bench: .venv/.installed
 	$(BIN)/python -m benchmarks.saving
 	$(BIN)/python -m benchmarks.resuming
 	$(BIN)/python -m benchmarks.sweep
+	$(BIN)/python -m benchmarks.preparing
 
 chaos: .venv/.installed
 	$(BIN)/python -m benchmarks.chaos

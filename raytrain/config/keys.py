@@ -80,7 +80,7 @@ def _alternatives(schema: dict[str, Any]) -> list[str]:
         case "null":
             return ["`null`"]
         case "string":
-            return [schema["title"] if "pattern" in schema else "text"]
+            return [schema.get("title", "text") if "pattern" in schema else "text"]
         case "array":
             length = f" of {schema['maxItems']}" if "maxItems" in schema else ""
             return [f"a list{length} (each {describe(schema['items'])})"]

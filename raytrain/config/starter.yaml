@@ -6,7 +6,7 @@ model: {type: gpt, layers: 2, heads: 4, hidden: 128}
 data:
   type: text
   path: ${python:stdlib}/*.py   # put your own file, folder or glob here, relative to this file
-  tokenizer: byte               # or char
+  tokenizer: byte               # or char, bpe, or a Hugging Face id
   seq_len: 64
 optimizer: {type: adamw, lr: 3e-3, weight_decay: 0.1}
 lr_scheduler: {type: cosine, warmup: 0.1}

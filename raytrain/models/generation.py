@@ -1,5 +1,6 @@
 """Writing tokens one by one, with the keys and values of the earlier ones kept."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -71,9 +72,10 @@ def _continuing(model: Any, asked: Sequence[int] | None) -> Continue:
 
     def hugging_face(tokens: Sequence[int]) -> Tensor:
         read.extend(tokens)
-        unread = row(tokens if kept.get("past_key_values") is not None else read)
+        unread = row(tokens if "cache" in kept else read)
         output = model(**{"input_ids" if asked is None else "decoder_input_ids": unread}, **kept, use_cache=True)
-        kept.update({name: output[name] for name in ["past_key_values"] if name in output})
+        if "cache" in inspect.signature(model.forward).parameters:
+            kept.update({"cache": value for value in output.values() if hasattr(value, "get_seq_length")})
         return output.logits[0, -1]
 
     def own(tokens: Sequence[int]) -> Tensor:

@@ -6,7 +6,9 @@ import re
 import pytest
 import torch
 
+import raytrain
 from tests.parallel.test_parity import LAYOUTS
+from tests.support.chats import on_chats, tiny_pretrained
 from tests.support.experiments import experiment, own, regression
 from tests.support.parity import check, layout
 from tests.support.ranks import RankError, train_on_ranks
@@ -46,6 +48,21 @@ def test_a_background_checkpoint_holds_the_weights_of_its_step():
     saving = experiment(ON_GPUS, "scaling.num_workers=1", "checkpoint.every=3")
     shorter = train_on_ranks(experiment("train.max_steps=3"))
     torch.testing.assert_close(train_on_ranks(saving).tensors(step=3), shorter.tensors(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.gpu
+def test_packed_chats_train_adapters_on_a_gpu_and_the_model_is_used_there():
+    model = {"pretrained": tiny_pretrained("llama"), "lora": {}}
+    on_cpu = train_on_ranks(on_chats(model=model, packing=True, val_fraction=0.25))
+    on_gpu = train_on_ranks(on_chats(ON_GPUS, "scaling.num_workers=1", model=model, packing=True, val_fraction=0.25))
+    assert on_gpu.series("val/loss") == pytest.approx(on_cpu.series("val/loss"), rel=1e-4)
+    assert raytrain.evaluate("experiment")["metrics"]["val/loss"] == pytest.approx(
+        on_gpu.series("val/loss")[-1], rel=1e-4
+    )
+    texts = [
+        "".join(raytrain.generate(run, "red?", temperature=0, max_tokens=5)) for run in ("experiment/1", "experiment/2")
+    ]
+    assert texts[0] == texts[1]
 
 
 @pytest.mark.gpu
