@@ -79,9 +79,8 @@ def main() -> None:
             seconds, driver, whole = prepare(Path(folder), f"data.prepare_on={options.on}")
             rate, alone = size / (seconds - start_up), (before + own_rate()) / 2
             print(f"  {size:,} MB: {seconds:.0f} s, {rate:.2f} MB/s, which is {rate / alone:.2f} of {alone:.2f}")
-            print(
-                f"    peak: driver {driver:,.0f} MB, all {whole:,.0f} MB; from the cache {prepare(Path(folder))[0]:.1f} s"
-            )
+            print(f"    peak: driver {driver:,.0f} MB, all {whole:,.0f} MB")
+            print(f"    from the cache: {prepare(Path(folder))[0]:.1f} s")
 
 
 if __name__ == "__main__":

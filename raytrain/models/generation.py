@@ -74,8 +74,9 @@ def _continuing(model: Any, asked: Sequence[int] | None) -> Continue:
         read.extend(tokens)
         unread = row(tokens if "cache" in kept else read)
         output = model(**{"input_ids" if asked is None else "decoder_input_ids": unread}, **kept, use_cache=True)
-        if "cache" in inspect.signature(model.forward).parameters:
-            kept.update({"cache": value for value in output.values() if hasattr(value, "get_seq_length")})
+        caches = [value for value in output.values() if hasattr(value, "get_seq_length")]
+        if caches and "cache" in inspect.signature(model.forward).parameters:
+            kept["cache"] = caches[0]
         return output.logits[0, -1]
 
     def own(tokens: Sequence[int]) -> Tensor:

@@ -83,6 +83,7 @@ def test_the_start_token_comes_once():
         ({"rows": [{"prompt": "a", "completion": " "}]}, "chats.jsonl:1: it has no answer"),
         ({"rows": [{"messages": [{"role": "cat", "content": ""}]}]}, "message 1 has the role `cat`"),
         ({"chat_template": "{{ messages | map(attribute='content') | join }}"}, "could not learn to stop"),
+        ({"rows": [{"prompt": "", "completion": "b"}]}, "chats.jsonl:1: its `prompt` is empty"),
         ({"chat_template": "{% if %}"}, "line 1 of the chat template"),
         (
             {"chat_template": "{{ raise_exception('no thanks') }}"},
@@ -123,7 +124,7 @@ def test_all_ranks_pad_to_the_length_of_the_global_batch():
 
 
 def test_validation_rows_are_spread_over_the_file():
-    task = on_chats(rows=[{"prompt": "x" * number, "completion": "y"} for number in range(20)], val_fraction=0.25)
+    task = on_chats(rows=[{"prompt": "x" * (number + 1), "completion": "y"} for number in range(20)], val_fraction=0.25)
     source = open_source(task, prepare_data(task))
     shortest = len(source.train[0][0]["labels"])
     assert [len(source.val[index]["labels"]) - shortest for index in range(len(source.val))] == [1, 5, 9, 13, 17]

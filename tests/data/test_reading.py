@@ -63,6 +63,9 @@ SAVED = {
     "a.csv": separated().encode(),
     "excel.csv": ("sep=;\r\n" + separated(";", ("ID", " Text ")) + ";\r\n\r\n").encode("utf-8-sig"),
     "semicolons.csv.gz": gzip.compress(separated(";").encode("utf-16")),
+    "spaced.csv": "".join(
+        f'{n}, "{t.replace(chr(34), chr(34) * 2)}"\n' for n, t in [("id", "text"), *enumerate(DOCUMENTS)]
+    ).encode(),
     "a.tsv": separated("\t").encode(),
     "a.parquet": parquet(),
     "a.parquet.gz": gzip.compress(parquet()),

@@ -55,6 +55,8 @@ def _pair(fields: dict[str, Any], columns: Mapping[Any, str]) -> list[Message]:
         asked = [
             {"role": "user", "content": "\n\n".join(_text(fields[name], f"`{name}`") for name in [asking, *extras])}
         ]
+    if not any(message["content"].strip() for message in asked):
+        raise BadRow(f"its `{asking}` is empty.")
     if isinstance(completion, list):
         return asked + _messages(completion)
     return [*asked, {"role": "assistant", "content": _text(completion, f"`{answering}`")}]

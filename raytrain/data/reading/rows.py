@@ -123,8 +123,9 @@ def _separated_rows(stream: Stream, usual: str) -> Iterator[Row]:
         return
     unquoted = re.sub(r'"[^"]*"', "", head)
     delimiter = stated or max(usual + ",;\t|", key=unquoted.count)
+    dialect: dict[str, Any] = {"strict": True, "skipinitialspace": f"{delimiter} " in unquoted}
     lines = chain([head], lines)
-    read: Any = _TabFields(lines) if delimiter == "\t" else csv.reader(lines, delimiter=delimiter, strict=True)
+    read: Any = _TabFields(lines) if delimiter == "\t" else csv.reader(lines, delimiter=delimiter, **dialect)
     header: list[str] = []
     name = str(stream)
     while True:
@@ -141,7 +142,8 @@ def _separated_rows(stream: Stream, usual: str) -> Iterator[Row]:
             header = _without_empty_end(fields)
         elif any(field.strip() for field in fields):
             fits = len(_without_empty_end(fields)) <= len(header) <= len(fields)
-            fault = f"it has {len(fields)} fields, and the header {len(header)}. Quote any that holds `{delimiter}`."
+            counts = f"it has {len(fields)} fields, and the header on line {before + 1} has {len(header)}"
+            fault = f"{counts}. Nothing may stand above the header, and a field that holds `{delimiter}` needs quotes."
             yield Row(where, dict(zip(header, fields, strict=False)) if fits else BadRow(fault))
 
 

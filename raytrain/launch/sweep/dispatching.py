@@ -70,8 +70,8 @@ class Dispatcher:
                     self._view.note("sweep.time_budget is used up. Raise it to go on.")
                     reason = "The sweep's time was up."
                     break
-                if not self._start_next():
-                    self._wait()
+                for trial in [] if self._start_next() else self._await_ends():
+                    self._check_metric(trial)
         except Exception:
             reason = "The sweep has failed."
             raise
@@ -137,11 +137,13 @@ class Dispatcher:
         self._running.append(trial)
         trial.start(self._cluster, replan, self._one_has_ended.set)
 
-    def _wait(self) -> None:
+    def _await_ends(self) -> list[Trial]:
+        """Wait a moment, and take in the trials that have ended."""
         self._one_has_ended.wait(_LOOK_EVERY_S)
         self._one_has_ended.clear()
         self._books.note_time()
-        for ended in [trial for trial in self._running if trial.has_ended]:
+        ends = [trial for trial in self._running if trial.has_ended]
+        for ended in ends:
             self._running.remove(ended)
             self._next = None  # the searcher knows more now
             trial = self._books.close(ended.number, is_settled=ended.is_settled, stopped_early=ended.stopped_early)
@@ -150,7 +152,7 @@ class Dispatcher:
                 self._waiting.appendleft(ended.number)
             if not isinstance(ended.ending, RaytrainError | Stopped | None):
                 raise ended.ending
-            self._check_metric(trial)
+        return [self._books.trials[ended.number] for ended in ends]
 
     def _stop_all(self, reason: str) -> None:
         if self._running and self._stop.signal:
@@ -160,7 +162,7 @@ class Dispatcher:
             for trial in self._running:
                 trial.stop(reason, at_once=at_once)
             try:
-                self._wait()
+                self._await_ends()
             except Stopped:
                 if at_once:
                     raise
