@@ -39,7 +39,12 @@ def test_bases_files_and_overrides_merge_in_order():
     Path("overlay.yaml").write_text("optimizer: {eps: 4, betas: [0.1, 0.2]}")
     merged = load("", "optimizer.betas.1=0.5", "overlay.yaml", base="extends: [bases/b.yaml]\noptimizer: {lr: 3}")
     assert merged.seed == 1
-    assert merged.optimizer.model_dump() == {"type": "adamw", "lr": 3, "eps": 4, "weight_decay": 1, "betas": [0.1, 0.5]}
+    assert merged.optimizer.model_dump(exclude_defaults=True) == {
+        "lr": 3,
+        "eps": 4,
+        "weight_decay": 1,
+        "betas": [0.1, 0.5],
+    }
 
 
 def test_a_section_whose_type_changes_is_replaced_whole():

@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import raytrain
 from raytrain.core.events import Caution
 from tests.support import user_code
 from tests.support.experiments import experiment, own, regression
-from tests.support.ranks import RankError, train_on_ranks
+from tests.support.ranks import RankError, plan_of, train_on_ranks
 from tests.support.reference import assert_matches, initial_model, mean_cross_entropy, run_reference
 
 SLICED = ("parallel.data=2", "parallel.micro_batch_size=2")
@@ -51,13 +52,17 @@ def test_named_terms_are_each_averaged_and_logged(layout):
         ({"loss": {"type": own("reduced")}}, "must return unreduced values"),
         ({"loss": {"type": own("independent_terms")}}, "would depend on the layout"),
         ({"callbacks": [{"type": own("Misspelt")}]}, "`on_epoch_end` would never be called"),
-        ({"optimizer": {"type": "torch.optim:SGD", "args": {"rate": 1}}}, "unexpected keyword argument 'rate'"),
         ({"optimizer": {"type": "sgd", "lr": 1e20}}, "Training has diverged"),
     ],
 )
 def test_what_cannot_work_is_explained(sections, message):
     with pytest.raises(RankError, match=message):
         train_on_ranks(regression(*SLICED, **sections))
+
+
+def test_an_optimizers_misspelt_argument_shows_before_any_worker_starts():
+    with pytest.raises(raytrain.InputError, match=r"optimizer\.args: .*unexpected keyword argument 'rate'"):
+        plan_of(regression(optimizer={"type": "torch.optim:SGD", "args": {"rate": 1}}))
 
 
 @pytest.mark.parametrize(

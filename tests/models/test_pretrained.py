@@ -103,11 +103,13 @@ def test_the_first_ten_losses_of_a_fine_tune_are_those_of_a_transformers_loop(fr
         inputs = torch.nn.functional.pad(batch.kwargs["input_ids"], (0, 1))
         loss = model(inputs, labels=torch.nn.functional.pad(batch.target, (1, 0), value=IGNORE)).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        # In fp32, torch's own norm of the embedding's 28 million numbers is off in the third digit.
+        norm = torch.stack([weight.grad.norm(dtype=torch.float64) for weight in model.parameters()]).norm()
+        torch.nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, norm.float())
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    assert outcome.series("train/loss") == pytest.approx(losses, rel=1e-3)
+    assert outcome.series("train/loss") == pytest.approx(losses, rel=1e-4)
 
 
 @pytest.mark.parametrize(
