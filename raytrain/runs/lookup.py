@@ -47,8 +47,11 @@ def all_runs(storage: Location) -> list[RunFolder]:
 
 
 def runs_named(storage: Location, name: str) -> list[RunFolder]:
-    """Oldest first."""
-    runs = (RunFolder(storage, name, number) for number in run_numbers(storage, name))
+    """Oldest first. Their paths are absolute, since a user's code runs in a folder of its own."""
+    runs = (
+        RunFolder(Location(str(storage.local.absolute())) if storage.local else storage, name, number)
+        for number in run_numbers(storage, name)
+    )
     return [run for run in runs if run.info_file.exists()]
 
 

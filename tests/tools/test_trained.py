@@ -146,7 +146,13 @@ def test_sampling_follows_its_settings_and_its_seed():
 
 
 def test_eval_gives_the_recorded_metrics_of_any_checkpoint_and_reads_other_data():
-    task = on_text("parallel={tensor: 2}", "eval.every=2", "checkpoint.every=2", model={"type": "gpt", "hidden": 32})
+    task = on_text(
+        "parallel={tensor: 2}",
+        "eval.every=2",
+        "checkpoint.every=2",
+        "working_dir=..",
+        model={"type": "gpt", "hidden": 32},
+    )
     outcome = train_on_ranks(task)
     for which, place in [("2", 0), ("latest", -1), ("best", -1)]:
         recorded = {name: outcome.series(name)[place] for name in ("val/loss", "val/perplexity", "val/accuracy")}
