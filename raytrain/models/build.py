@@ -69,6 +69,8 @@ def _built_in(config: Gpt | Llama, experiment: Experiment, data_vocab_size: int 
         config.max_seq_len or getattr(experiment.data, "seq_len", 0),
     )
     assert vocab_size and length
+    if isinstance(config, Llama) and (config.pad_token_id or 0) >= vocab_size:
+        raise InputError(f"its pad_token_id lies past the vocabulary of {vocab_size:,}. Lower or remove it.")
     with without_weights():
         module = (
             gpt.GptModel(config, vocab_size, length)

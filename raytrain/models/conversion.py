@@ -17,7 +17,7 @@ _GPT_KEYS = {"layers": "n_layer", "heads": "n_head", "hidden": "n_embd", "ffn_hi
 _GPT_KEYS |= {"max_seq_len": "n_positions", "norm_eps": "layer_norm_epsilon"}
 _LLAMA_KEYS = {"layers": "num_hidden_layers", "heads": "num_attention_heads", "kv_heads": "num_key_value_heads"}
 _LLAMA_KEYS |= {"hidden": "hidden_size", "ffn_hidden": "intermediate_size", "max_seq_len": "max_position_embeddings"}
-_LLAMA_KEYS |= {"norm_eps": "rms_norm_eps", "bias": "attention_bias"}
+_LLAMA_KEYS |= {"norm_eps": "rms_norm_eps", "bias": "attention_bias", "pad_token_id": "pad_token_id"}
 _COMMON_KEYS = {"vocab_size": "vocab_size", "tie_embeddings": "tie_word_embeddings"}
 _GPT_DEFAULTS = {"n_layer": 12, "n_head": 12, "n_embd": 768, "n_positions": 1024, "vocab_size": 50257}
 _LLAMA_DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
@@ -58,6 +58,8 @@ def _as_llama(theirs: dict[str, Any]) -> Llama:
     _require("head_dim", theirs.get("head_dim"), None, head_width)
     _require("mlp_bias", bool(theirs.get("mlp_bias")), bool(theirs.get("attention_bias")))
     sizes = {ours: theirs[key] for ours, key in (_LLAMA_KEYS | _COMMON_KEYS).items() if key in theirs}
+    if (sizes.get("pad_token_id") or 0) < 0:  # early Llama files have -1, which torch counts from the end
+        sizes["pad_token_id"] += theirs["vocab_size"]
     if theirs["model_type"] == "mistral":
         _require("sliding_window", theirs.get("sliding_window", 4096), None)
     scaling = RopeScaling(**{key: rope[key] for key in RopeScaling.model_fields}) if rope_type == "llama3" else None

@@ -76,7 +76,7 @@ class LlamaModel(nn.Module):
     def __init__(self, config: Llama, vocab_size: int, max_length: int) -> None:
         super().__init__()
         rotary = Rotary(config.hidden // config.heads, max_length, config.rope_theta, config.rope_scaling)
-        self.embed = nn.Embedding(vocab_size, config.hidden)
+        self.embed = nn.Embedding(vocab_size, config.hidden, config.pad_token_id)
         self.blocks = nn.ModuleList(Block(config, rotary) for _ in range(config.layers))
         self.norm = nn.RMSNorm(config.hidden, config.norm_eps)
         self.head = nn.Linear(config.hidden, vocab_size, bias=False)

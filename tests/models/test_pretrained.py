@@ -74,6 +74,15 @@ def test_each_rank_takes_its_share(model_type, layout):
     assert_same_logits(tiny_pretrained(model_type), layout)
 
 
+@pytest.mark.parametrize("layout", ["{data: 1}", "{tensor: 2}"])
+def test_the_padding_tokens_embedding_is_not_trained(layout):
+    padding = ord("e")
+    model = {"pretrained": tiny_pretrained("llama", pad_token_id=padding)}
+    after = train_on_ranks(on_chats(f"parallel={layout}", model=model)).weights()["embed.weight"]
+    has_changed = (after != theirs("pretrained").model.embed_tokens.weight).any(-1)
+    assert (has_changed[padding], has_changed[ord("r")]) == (False, True)
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize("name", HUB_MODELS)
 def test_real_models_give_the_logits_of_transformers_whole_and_split(name, from_the_hub):
@@ -103,9 +112,7 @@ def test_the_first_ten_losses_of_a_fine_tune_are_those_of_a_transformers_loop(fr
         inputs = torch.nn.functional.pad(batch.kwargs["input_ids"], (0, 1))
         loss = model(inputs, labels=torch.nn.functional.pad(batch.target, (1, 0), value=IGNORE)).loss
         loss.backward()
-        # In fp32, torch's own norm of the embedding's 28 million numbers is off in the third digit.
-        norm = torch.stack([weight.grad.norm(dtype=torch.float64) for weight in model.parameters()]).norm()
-        torch.nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, norm.float())
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())

@@ -96,6 +96,8 @@ class Llama(Transformer):
     """Base of the rotary frequencies."""
     rope_scaling: RopeScaling | None = None
     """Stretch the rotary frequencies for long sequences, as Llama 3.1 does."""
+    pad_token_id: Annotated[int, Field(ge=0)] | None = None
+    """A token whose embedding is not trained where it is an input, as in `transformers`."""
     bias: bool = False
     """Give linear layers a bias."""
     tie_embeddings: bool = False
