@@ -14,7 +14,7 @@ from raytrain.core.errors import Mishap
 from raytrain.core.hub import first_line
 from raytrain.planner.resources import Resources
 
-_ITEMS_FOR_EACH_CPU = 32
+_ITEMS_FOR_EACH_CPU = 48
 _MOST_ITEMS, _MOST_ITEMS_ON_A_PRIVATE_CLUSTER = 2048, 96
 """An item is about a megabyte, and a private cluster's object store is small."""
 
@@ -23,9 +23,11 @@ def map_on_cluster(resources: Resources, function: Callable[[Any], Any], items: 
     """A window of the items at a time, so that memory is bounded. Only the driver need see the files behind them."""
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     most = _MOST_ITEMS_ON_A_PRIVATE_CLUSTER if resources.private else _MOST_ITEMS
-    size, remaining = min(_ITEMS_FOR_EACH_CPU * max(int(resources.total("CPU")), 1), most), iter(items)
+    cpus = max(int(resources.total("CPU")), 1)
+    size, remaining = min(_ITEMS_FOR_EACH_CPU * cpus, most), iter(items)
     while rows := [{"place": place, "item": pickle.dumps(item)} for place, item in enumerate(islice(remaining, size))]:
-        dataset = ray.data.from_items(rows, override_num_blocks=len(rows))
+        # Few tasks, since a CPU idles for a tenth of a second between two.
+        dataset = ray.data.from_items(rows, override_num_blocks=min(len(rows), cpus))
         dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
         try:
             done = dataset.map(partial(_apply, function)).take_all()

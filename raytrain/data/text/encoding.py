@@ -69,7 +69,7 @@ class DocumentEncoder:
             pieces += own
             count += sum(map(len, own))
             result.ends += [count] * passage.ends
-        result.tokens = [np.concatenate(pieces, dtype=np.uint32, casting="unsafe")]
+        result.tokens = [np.concatenate(pieces, dtype=np.min_scalar_type(tokenizer.vocab_size - 1), casting="unsafe")]
         return result
 
 
