@@ -3,6 +3,7 @@
 import importlib
 import json
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,8 +45,9 @@ class Repository:
         return self._json("config.json")
 
     def weight_files(self) -> list[Path]:
-        if whole := self._find(_WEIGHTS):
-            return [whole]
+        with suppress(InputError):  # offline, or behind a mirror, a file that does not exist looks like a failure
+            if whole := self._find(_WEIGHTS):
+                return [whole]
         if not self._find(_INDEX):
             raise InputError(f"{self.name} has no {_WEIGHTS}. Use `type: hf`, which reads other formats too.")
         return [self._file(name) for name in sorted(set(self._json(_INDEX).get("weight_map", {}).values()))]
@@ -69,7 +71,7 @@ class Repository:
     def _find(self, name: str) -> Path | None:
         if self.is_folder:
             return file if (file := Path(self.name, name)).is_file() else None
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import errors, hf_hub_download
 
         logging.getLogger("httpx").setLevel(logging.WARNING)
         try:
@@ -77,9 +79,6 @@ class Repository:
         except errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:  # the hub's client has many kinds
-            is_known_to_lack = isinstance(error, errors.LocalEntryNotFoundError) and name != "config.json"
-            if is_known_to_lack and try_to_load_from_cache(self.name, _INDEX, revision=self.revision):
-                return None
             raise InputError(
                 f"{self.name} is no folder, and Hugging Face did not give it: {first_line(error)} "
                 "Check the id and the revision; a gated model needs HF_TOKEN."

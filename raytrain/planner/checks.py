@@ -101,7 +101,7 @@ def check_user_code(experiment: Experiment, layout: Degrees) -> None:
         with blaming(experiment, key):
             usercode.resolve(reference)
     optimizer = experiment.optimizer
-    for key, section, given in [("model", experiment.model, []), ("optimizer", optimizer, [[]])]:
+    for key, section, given in [("model", experiment.model, []), ("optimizer", optimizer, ["the weights"])]:
         if isinstance(section, UserCode) and (
             why := usercode.signature_mismatch(usercode.resolve(section.type), *given, **section.args)
         ):

@@ -68,6 +68,13 @@ def test_a_built_in_model_computes_what_transformers_does(model_type, changes):
     torch.testing.assert_close(ours(TOKENS), theirs("pretrained")(TOKENS).logits, rtol=1e-5, atol=1e-5)
 
 
+def test_weights_may_lie_in_several_files():
+    theirs(tiny_pretrained("llama")).save_pretrained("shards", max_shard_size="20KB")
+    assert len(list(Path("shards").glob("*.safetensors"))) > 1
+    ours = build_model(on_chats(model={"pretrained": "shards"}), None).whole(torch.device("cpu"))
+    torch.testing.assert_close(ours(TOKENS), theirs("shards")(TOKENS).logits, rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.parametrize("model_type", ["gpt2", "llama"])
 @pytest.mark.parametrize("layout", ["{data: 2, shard: true}", "{tensor: 2, pipeline: 2}"])
 def test_each_rank_takes_its_share(model_type, layout):
