@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 from numpy.typing import DTypeLike, NDArray
+
+from raytrain.config.plan import PreparedPart
 
 FORMAT = 2
 SHARD_LENGTH = 1 << 28
@@ -71,6 +73,15 @@ class Corpus:
     def ends(self) -> NDArray[np.int64]:
         """Where each document ends."""
         return self._ends.read()
+
+    def lengths(self) -> NDArray[np.int64]:
+        """Each document's, in tokens."""
+        return np.diff(self.ends, prepend=0)
+
+
+def corpora_of(parts: Iterable[PreparedPart]) -> list[Corpus]:
+    """Those for training and for validation alike."""
+    return [Corpus(Path(folder)) for part in parts for folder in (part.train, part.val) if folder]
 
 
 class _ShardWriter:

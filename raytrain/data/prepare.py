@@ -18,13 +18,13 @@ from raytrain.core.errors import InputError, RaytrainError, user_traceback
 from raytrain.core.hub import Repository, import_extra
 from raytrain.core.text import counted
 from raytrain.data.batches import Batches
-from raytrain.data.corpus import Corpus
+from raytrain.data.corpus import Corpus, corpora_of
 from raytrain.data.samples import Conversations
 from raytrain.data.sources import Source, open_source
 from raytrain.data.text.tokenizers import PlainTokenizer, Tokenizer
 from raytrain.data.tokenizing import Means, Tokenizing
 
-_NOTHING = DataSummary(0, 0, 0, None, "")
+NOTHING_PREPARED = DataSummary(0, 0, 0, None, "")
 
 
 def prepare_data(experiment: Experiment, means: Means | None = None) -> DataSummary:
@@ -33,7 +33,7 @@ def prepare_data(experiment: Experiment, means: Means | None = None) -> DataSumm
     data = (
         tokenize(experiment, means, None, for_encoder_decoder=_is_encoder_decoder(experiment))
         if isinstance(config, Files)
-        else _NOTHING
+        else NOTHING_PREPARED
     )
     with blaming(experiment, "data.path" if isinstance(config, Files) else "data.type"):
         source = open_source(experiment, data)
@@ -75,10 +75,10 @@ def tokenize(
     work = Tokenizing(experiment, means or Means(), for_encoder_decoder=for_encoder_decoder)
     tokenizer = tokenizer or work.tokenizer()
     parts = tuple(work.parts(tokenizer))
-    corpora = [Corpus(Path(folder)) for part in parts for folder in (part.train, part.val) if folder]
+    corpora = corpora_of(parts)
     alphabet = tokenizer.alphabet if isinstance(tokenizer, PlainTokenizer) else None
     return replace(
-        _NOTHING,
+        NOTHING_PREPARED,
         vocab_size=_vocabulary(experiment, config, tokenizer, corpora),
         fingerprint=digest_of(alphabet, [corpus.fingerprint for corpus in corpora], [bool(part.val) for part in parts]),
         parts=parts,

@@ -80,7 +80,7 @@ class Conversations:
         return {"input_ids": tokens[:-1], "labels": tokens[1:].where(trained[1:], IGNORE)}
 
     def lengths(self) -> NDArray[np.int64]:
-        return np.diff(self.corpus.ends, prepend=0)[self.rows] - 1
+        return self.corpus.lengths()[self.rows] - 1
 
 
 class Packs:

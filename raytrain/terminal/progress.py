@@ -1,7 +1,6 @@
 """A run as it goes: one live bar on a terminal, plain lines anywhere else."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TextColumn
@@ -9,16 +8,15 @@ from rich.table import Column
 
 from raytrain.config.plan import Plan
 from raytrain.core.text import counted
-from raytrain.launch.view import View
 from raytrain.runs.folder import RunFolder
-from raytrain.terminal.data import progress
+from raytrain.terminal.messages import MessageView
 from raytrain.terminal.output import Output
 from raytrain.terminal.summary import plan_rows
 
 
-class TerminalView(View):
+class TerminalView(MessageView):
     def __init__(self, output: Output, *, live: bool) -> None:
-        self._output = output
+        super().__init__(output)
         self._steps = 0
         self._step_time_s: float | None = None
         self._bar = Progress(
@@ -37,15 +35,6 @@ class TerminalView(View):
         if not self._bar.disable:
             with suppress(OSError):  # the terminal has been closed
                 self._bar.stop()
-
-    def note(self, text: str) -> None:
-        self._output.line(text)
-
-    def warn(self, text: str) -> None:
-        self._output.warning(text)
-
-    def progress(self, task: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
-        return progress(self._output, task, total)
 
     def planned(self, plan: Plan) -> None:
         self._steps = plan.steps

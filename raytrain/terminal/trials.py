@@ -4,8 +4,8 @@ import csv
 import json
 import shlex
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import IO
 
 from rich.console import Group
@@ -15,10 +15,9 @@ from rich.text import Text
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.sweep.variants import trial_count
 from raytrain.core.text import brief, counted
-from raytrain.launch.view import View
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.sweeps.trials import SweepResult, Trial, best_of, ranked
-from raytrain.terminal.data import progress
+from raytrain.terminal.messages import MessageView
 from raytrain.terminal.output import Output, aligned, printable
 from raytrain.terminal.summary import Rows, tracker_rows
 
@@ -27,11 +26,11 @@ _WIDEST_CELL = 40
 _STYLES = {"running": "cyan", "failed": "red", "invalid": "yellow", "stopped": "dim"}
 
 
-class SweepView(View):
+class SweepView(MessageView):
     """Trials call it from their threads."""
 
     def __init__(self, output: Output) -> None:
-        self._output = output
+        super().__init__(output)
         self._trials: dict[int, Trial] = {}
         self._metric, self._mode, self._planned = "", "min", 0
         self._changing = threading.Lock()
@@ -46,15 +45,6 @@ class SweepView(View):
     def close(self) -> None:
         with suppress(OSError):  # the terminal has been closed
             self._live.stop()
-
-    def note(self, text: str) -> None:
-        self._output.line(text)
-
-    def warn(self, text: str) -> None:
-        self._output.warning(text)
-
-    def progress(self, task: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
-        return progress(self._output, task, total)
 
     def sweep_begun(self, sweep: RunFolder, experiment: Experiment, trials: Sequence[Trial]) -> None:
         assert experiment.sweep and experiment.sweep.direction

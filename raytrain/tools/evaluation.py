@@ -7,14 +7,13 @@ from pathlib import Path
 
 import torch
 
-from raytrain.config.plan import DataSummary
 from raytrain.config.schema.data import Files, Origin
 from raytrain.config.schema.experiment import Experiment
 from raytrain.core import devices
 from raytrain.core.errors import InputError, RaytrainError, user_traceback
 from raytrain.core.usercode import working_in
 from raytrain.data.batches import Batches
-from raytrain.data.prepare import tokenize
+from raytrain.data.prepare import NOTHING_PREPARED, tokenize
 from raytrain.data.sources import open_source
 from raytrain.data.tokenizing import Means
 from raytrain.engine.losses import build_loss
@@ -42,7 +41,7 @@ def evaluate(run: RunFolder, which: str, paths: Sequence[str], overrides: Sequen
     trained = Trained.of(run, which, _SECTIONS, overrides)
     experiment = _on(trained.experiment, paths) if paths else trained.experiment
     with working_in(experiment.working_dir):
-        data = DataSummary(0, 0, 0, None, "")
+        data = NOTHING_PREPARED
         if isinstance(experiment.data, Files):
             data = tokenize(
                 experiment, means, trained.tokenizer, for_encoder_decoder=trained.description.get("task") == "seq2seq"

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from raytrain.core.batch import IGNORE, Batch, map_tensors
 from raytrain.core.storage import Location
 from raytrain.core.usercode import working_in
 from raytrain.data.batches import Batches
-from raytrain.data.corpus import Corpus
+from raytrain.data.corpus import corpora_of
 from raytrain.data.sources import open_source
 from raytrain.data.text.tokenizers import Tokenizer, read_tokenizer
 
@@ -43,7 +42,7 @@ class Preview:
 
 
 def counts_of(data: DataSummary) -> dict[str, Any]:
-    counts = [asdict(corpus.counts) for corpus in _corpora(data)]
+    counts = [asdict(corpus.counts) for corpus in corpora_of(data.parts)]
     totals = {
         key: sum(one[key] for one in counts)
         for key in ("documents", "tokens", "trained_tokens", "cut", "dropped", "skipped")
@@ -59,12 +58,8 @@ def preview(experiment: Experiment, data: DataSummary, count: int) -> Preview:
         for step, row in (divmod(position, size) for position in range(count)):
             sample = Batches(source, experiment, row, size).train(step + 1)
             samples.append(list(_spans(sample, tokenizer, data)))
-    lengths = [np.diff(corpus.ends, prepend=0) for corpus in _corpora(data)]
+    lengths = [corpus.lengths() for corpus in corpora_of(data.parts)]
     return Preview(samples, _histogram(np.concatenate(lengths)) if lengths else [])
-
-
-def _corpora(data: DataSummary) -> list[Corpus]:
-    return [Corpus(Path(folder)) for part in data.parts for folder in (part.train, part.val) if folder]
 
 
 def _spans(sample: Batch, tokenizer: Tokenizer | None, data: DataSummary) -> Iterator[Span]:
