@@ -11,7 +11,12 @@ import time
 
 from benchmarks.measuring import TIMEOUT_S, WORKLOADS, interleaved, python
 
-ARGUMENTS = [str(WORKLOADS / "small.yaml"), "performance.compile=false", "train.max_steps=3"]
+ARGUMENTS = [
+    str(WORKLOADS / "small.yaml"),
+    "performance.compile=false",
+    "performance.precision=fp32",
+    "train.max_steps=3",
+]
 
 
 def raytrain_delay() -> float:
@@ -26,17 +31,17 @@ def raytrain_delay() -> float:
 
 def bare_delay() -> float:
     start = time.time()
-    return float(python("-m", "benchmarks.bare_trainer", *ARGUMENTS).split()[-1]) - start
+    return float(python("-m", "benchmarks.peers.bare_trainer", *ARGUMENTS).split()[-1]) - start
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     print("first step")
     medians = interleaved(
         {"raytrain": raytrain_delay, "bare TorchTrainer": bare_delay}, parser.parse_args().rounds, "s"
     )
-    print(f"  raytrain is {medians['raytrain'] - medians['bare TorchTrainer']:+.1f} s later")
+    print(f"  raytrain takes {medians['raytrain'] / medians['bare TorchTrainer']:.2f} of the time")
 
 
 if __name__ == "__main__":

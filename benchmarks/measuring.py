@@ -1,13 +1,20 @@
 """What the benchmarks share."""
 
+import multiprocessing
+import os
+import runpy
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 WORKLOADS = Path(__file__).parent / "workloads"
+RESULTS = Path(__file__).parent / "results"
 TIMEOUT_S = 1200
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["torch._inductor.compile_fx", "transformers.trainer", "raytrain.launch.submit"])
 
 
 def python(*arguments: object) -> str:
@@ -16,6 +23,26 @@ def python(*arguments: object) -> str:
     if done.returncode:
         sys.exit(f"{arguments} failed:\n{done.stdout}{done.stderr}")
     return done.stdout
+
+
+def forked(module: object, *arguments: object) -> str:
+    """Like `python -m`, in a process that has its imports behind it."""
+    with tempfile.TemporaryDirectory() as folder:
+        process = _FORKS.Process(target=_run_module, args=(folder, *map(str, (module, *arguments))))
+        process.start()
+        process.join(TIMEOUT_S)
+        process.kill()
+        printed, complaints = (Path(folder, name).read_text() for name in "12")
+    if process.exitcode != 0:
+        sys.exit(f"{module} {arguments} failed:\n{printed}{complaints}")
+    return printed
+
+
+def _run_module(folder: str, module: str, *arguments: str) -> None:
+    for descriptor in (1, 2):
+        os.dup2(os.open(Path(folder, str(descriptor)), os.O_WRONLY | os.O_CREAT), descriptor)
+    sys.argv = [module, *arguments]
+    runpy.run_module(module, run_name="__main__")
 
 
 def interleaved(contenders: dict[str, Callable[[], float]], rounds: int, unit: str) -> dict[str, float]:

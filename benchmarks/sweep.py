@@ -35,7 +35,7 @@ def with_raytrain() -> float:
 
 def by_hand() -> float:
     began = time.monotonic()
-    trials = json.loads(python("-m", "benchmarks.bare_tuner", WORKLOAD).splitlines()[-1])
+    trials = json.loads(python("-m", "benchmarks.peers.bare_tuner", WORKLOAD).splitlines()[-1])
     return reported("by hand", time.monotonic() - began, trials)
 
 

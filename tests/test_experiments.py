@@ -1,6 +1,7 @@
 """The reference experiments: planned at full size, and trained with their small overlays."""
 
 import pytest
+import torch
 
 import raytrain
 from raytrain.core.devices import Hardware
@@ -15,9 +16,9 @@ from tests.support.ranks import train_on_ranks, verify_on_ranks
 CLUSTER = Resources([{"CPU": 96, "GPU": 8}] * 8, private=False, hardware=lambda _: Hardware("a GPU", True, True))
 
 
-def small(name):
+def small(name, *overrides):
     files = [ROOT / "experiments" / folder / f"{name}.yaml" for folder in (".", "small")]
-    return raytrain.load(*files, "tracking.mlflow=false")
+    return raytrain.load(*files, "tracking.mlflow=false", *overrides)
 
 
 @pytest.mark.parametrize(
@@ -73,3 +74,20 @@ def test_llama2_is_composed_of_a_recipe_a_size_and_overrides():
 def test_the_classifier_reads_digits(layout):
     task = raytrain.load(ROOT / "experiments/classifier.yaml", f"parallel.{layout}=2", "tracking.mlflow=false")
     assert train_on_ranks(task).series("val/accuracy")[-1] > 0.95
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        "{dynamic_shapes: auto}",
+        "{dynamic_shapes: sequence}",
+        "{dynamic_shapes: all}",
+        "{dynamic_shapes: none, length_buckets: 64}",
+    ],
+)
+def test_ddp_compile_varlen(mode):
+    eager = train_on_ranks(small("ddp-compile-varlen", "performance={compile: false, precision: fp32}"))
+    compiled = train_on_ranks(small("ddp-compile-varlen", f"performance={mode}", "performance.precision=fp32"))
+    assert compiled.series("perf/recompiles")[-1] <= 1
+    assert compiled.series("train/grad_norm") == pytest.approx(eager.series("train/grad_norm"), rel=1e-5)
+    torch.testing.assert_close(compiled.weights(), eager.weights())

@@ -1,6 +1,7 @@
 """What is done with an experiment."""
 
 import sys
+import time
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -45,6 +46,7 @@ def submit(
     if experiment.sweep and not debug:
         return _submit_sweep(experiment, fresh=fresh, quiet=quiet)
 
+    since = time.monotonic()
     from raytrain.launch import submit as launch  # imports torch
 
     output = Output(sys.stdout)
@@ -52,10 +54,10 @@ def submit(
         # Under the sweep's own name this run would become the latest, and hide the sweep from commands.
         experiment = _one_of(experiment, output, quiet).model_copy(update={"name": f"{experiment.name[:94]}-debug"})
     if quiet:
-        return launch.submit(experiment, View(), fresh=fresh, in_process=debug)
+        return launch.submit(experiment, View(), fresh=fresh, in_process=debug, since=since)
 
     with closing(TerminalView(output, live=not debug)) as view:  # a live bar would draw over the debugger's prompt
-        result = launch.submit(experiment, view, fresh=fresh, in_process=debug)
+        result = launch.submit(experiment, view, fresh=fresh, in_process=debug, since=since)
     _show(result, result_rows(result, experiment), output)
     return result
 

@@ -81,6 +81,19 @@ class Workers:
 
 
 @dataclass(frozen=True)
+class Arithmetic:
+    """Operations of a forward and backward pass, without recomputation. A sample that is not tokens counts as one."""
+
+    per_token: float
+    per_pair: float
+    """Attention's, for each two tokens of a sample."""
+
+    def of(self, samples: int, tokens: int) -> float:
+        length = tokens / samples or 1
+        return samples * length * (self.per_token + length * self.per_pair)
+
+
+@dataclass(frozen=True)
 class Start:
     """The checkpoint of another run that this one begins with."""
 
@@ -112,6 +125,11 @@ class Plan:
     precision: Precision
     compile: bool
     compile_reason: str
+    fused_head: str | None
+    """The output layer, if it is computed together with the loss."""
+    cuda_graphs: bool
+    arithmetic: Arithmetic | None
+    """Unknown where `parameters` is."""
     loader_processes: int
     cautions: tuple[str, ...]
     """Settings that do less on this layout than their names suggest."""
@@ -156,6 +174,8 @@ class Plan:
             "parallel.micro_batch_size": self.micro_batch_size,
             "performance.precision": self.precision,
             "performance.compile": self.compile,
+            "performance.fused_loss": self.fused_head is not None,
+            "performance.cuda_graphs": self.cuda_graphs,
             "scaling.num_workers": self.degrees.workers,
             "scaling.use_gpu": self.workers.gpu,
             "data.workers": self.loader_processes,

@@ -33,6 +33,9 @@ class Blueprint:
     attention_heads: tuple[int, ...] = ()
     """The head counts that the tensor-parallel degree must divide."""
 
+    attention_width: int = 0
+    """The width of the queries, added up over the layers of a causal transformer."""
+
     adapt: Callable[[Batch], Batch] = lambda batch: batch
     """Adds the inputs that the model needs and the data does not have."""
 

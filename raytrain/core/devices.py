@@ -8,15 +8,22 @@ import re
 import resource
 import shutil
 import sys
+import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from raytrain.core.gpus import known_gpu
 from raytrain.core.seeds import derive_seed
 
+T = TypeVar("T")
+
+_LONG_ENOUGH_TO_TIME_S = 0.008
 _LONGEST_UNFUSED_ATTENTION = 256
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -120,6 +127,54 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[obj
     return torch.autocast(device.type, dtype, enabled=dtype is not None)
 
 
+def dtype_of(precision: str) -> torch.dtype:
+    return _AUTOCAST_TYPES.get(precision, torch.float32)
+
+
+def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """What autocast would make of the tensor in a matrix product."""
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
+def logits_budget(gpu: bool) -> int:
+    """The bytes of logits that are enough to keep the matrix units busy."""
+    return 1 << 30 if gpu else 64 << 20
+
+
+def cached_numbers(device: torch.device) -> int:
+    """How many fp32 numbers a chain of operations should take at a time."""
+    return 1 << 23 if device.type == "cuda" else torch.get_num_threads() << 16
+
+
+def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """The total may be of a wider type than the factors. Only a GPU can then do without a temporary."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
+
+
+def scale_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)  # one launch for all. torch's optimizers use it, under this private name
+
+
+def record(function: Callable[[], T]) -> tuple[Callable[[], None], T]:
+    """Gives what replays the function's kernels, and the result that each replay fills in."""
+    graph, stream, random_state = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.cuda.get_rng_state()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        function()  # compiling, and choosing kernels, cannot be recorded
+    # Other threads go on pinning batches and copying checkpoints.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        result = function()
+    torch.cuda.set_rng_state(random_state)
+    return graph.replay, result
+
+
 def copies_asynchronously(device: torch.device) -> bool:
     """Whether batches are worth pinning, so that their copy to the device overlaps its work."""
     return device.type == "cuda"
@@ -213,3 +268,41 @@ def typical_flops(gpu: bool, precision: str, threads: int) -> float:
     if gpu:
         return 2e13 if precision == "fp32" else 1e14
     return threads * (5e10 if precision == "fp32" else 1e11)
+
+
+def peak_flops(device: torch.device, precision: str, tf32: bool) -> float:
+    """A known GPU's rate from its data sheet, and any other device's as measured."""
+    if gpu := known_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None:
+        return gpu.peak_flops(precision, tf32)
+    return measured_flops(device, precision)
+
+
+def measured_flops(device: torch.device, precision: str) -> float:
+    """The best of a few products of square matrices, of the least size that takes some milliseconds."""
+
+    def seconds(matrix: torch.Tensor) -> float:
+        wait_for(device)
+        began = time.perf_counter()
+        torch.nn.functional.linear(matrix, matrix)
+        wait_for(device)
+        return time.perf_counter() - began
+
+    generator = torch.Generator(device).manual_seed(0)
+    for size in (256, 512, 1024, 2048, 4096, 8192):
+        matrix = torch.randn(size, size, generator=generator, device=device).to(dtype_of(precision))
+        if (best := min(seconds(matrix) for _ in range(4))) > _LONG_ENOUGH_TO_TIME_S:
+            break
+    return 2 * size**3 / best
+
+
+def profiled_activities(device: torch.device) -> list[torch.profiler.ProfilerActivity]:
+    kinds = torch.profiler.ProfilerActivity
+    return [kinds.CPU, kinds.CUDA] if device.type == "cuda" else [kinds.CPU]
+
+
+def own_times(events: Any, device: torch.device) -> list[tuple[str, int, float]]:
+    """The name, calls and seconds of each of a CPU's operators, or of a GPU's kernels."""
+    if device.type != "cuda":
+        return [(event.key, event.count, event.self_cpu_time_total / 1e6) for event in events]
+    kernels = [e for e in events if e.device_type == torch.profiler.DeviceType.CUDA and not e.is_user_annotation]
+    return [(event.key, event.count, event.self_device_time_total / 1e6) for event in kernels]

@@ -43,11 +43,40 @@ class Converged:
 
 
 @dataclass(frozen=True)
+class TimeSpent:
+    """Rank 0's seconds since `Started`, by purpose."""
+
+    seconds: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Operator:
+    """In one step, and without the operators that it calls."""
+
+    name: str
+    calls: float
+    seconds: float
+    share: float
+
+
+@dataclass(frozen=True)
+class Profiled:
+    rank: int
+    steps: range
+    operators: tuple[Operator, ...]
+    """The costliest first."""
+
+    def table(self) -> list[str]:
+        lines = [f"{o.share:6.1%} {1e3 * o.seconds:10.3f} {o.calls:7.4g}  {o.name[:100]}" for o in self.operators]
+        return [f"{'share':>6} {'ms a step':>10} {'calls':>7}  operator", *lines]
+
+
+@dataclass(frozen=True)
 class Caution:
     text: str
 
 
-Event = Placed | Started | Metrics | CheckpointWritten | Converged | Caution
+Event = Placed | Started | Metrics | CheckpointWritten | Converged | TimeSpent | Profiled | Caution
 Send = Callable[[Event], None]
 
 

@@ -21,10 +21,12 @@ class Piece:
     def moved(self, dim: int, by: int) -> "Piece":
         return replace(self, offset=(*self.offset[:dim], self.offset[dim] + by, *self.offset[dim + 1 :]))
 
+    def within(self, whole: Tensor) -> Tensor:
+        """A view of this part of a whole."""
+        return whole[tuple(slice(at, at + size) for at, size in zip(self.offset, self.tensor.shape, strict=True))]
+
     def fill_from(self, whole: Tensor) -> None:
-        self.tensor.copy_(
-            whole[tuple(slice(at, at + size) for at, size in zip(self.offset, self.tensor.shape, strict=True))]
-        )
+        self.tensor.copy_(self.within(whole))
 
     def holding(self, tensor: Tensor) -> "Piece":
         """The same part of another tensor, such as this one's gradient."""

@@ -143,8 +143,11 @@ class Location:
 
 def cache_folder(storage: Location) -> Path:
     """For what can be made again. It must be on a disk, to be mapped into memory."""
-    own = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "raytrain")
-    return (storage.local / ".cache" if storage.local else own).absolute()
+    return (storage.local / ".cache").absolute() if storage.local else user_cache_folder()
+
+
+def user_cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "raytrain").absolute()
 
 
 def _sync_folder(folder: Path) -> None:

@@ -32,8 +32,7 @@ class Evaluation:
 
 def evaluate(training: Training) -> dict[str, float]:
     model, size = training.parallel_model, training.plan.micro_batch_size
-    split_argmax = model.split_logits.argmax if model.split_logits else None
-    measures = Measures(training.plan.experiment, training.objective.loss, training.mesh.device, split_argmax)
+    measures = Measures(training.plan.experiment, training.objective.scorer, training.mesh.device)
 
     def score(counted: Sequence[Batch], number: int, output: Any) -> Tensor:
         if number < len(counted):
@@ -42,7 +41,8 @@ def evaluate(training: Training) -> dict[str, float]:
 
     model.share_buffers()
     # Compiled code would be compiled anew for this mode, and again for the last, shorter batch.
-    with torch.no_grad(), evaluation_mode(training.model), torch.compiler.set_stance("force_eager"):
+    eagerly = torch.compiler.set_stance("force_eager")
+    with training.clock.during("evaluation"), torch.no_grad(), evaluation_mode(training.model), eagerly:
         for number, batch in enumerate(training.loader.val()):
             own, most = training.loader.batches.val_share(number)
             counted = batch.split(size) if own else []
@@ -51,4 +51,4 @@ def evaluate(training: Training) -> dict[str, float]:
             model.forward([*counted, *idle], partial(score, counted))
             if training.step:  # the first step may take any time, as it compiles
                 training.link.advance(training.step)
-    return measures.metrics(training.mesh, of_language=training.plan.description["is_language_model"])
+        return measures.metrics(training.mesh, of_language=training.plan.description["is_language_model"])

@@ -32,14 +32,6 @@ def build_loss(config: Loss, device: torch.device) -> LossFunction:
     return _user_loss(config, device) if isinstance(config, UserCode) else cross_entropy
 
 
-def split_cross_entropy(split: Callable[[Tensor, Tensor], Tensor], output: Any, target: Any) -> Terms:
-    """Cross-entropy where each tensor-parallel rank has the logits of some classes."""
-    logits = logits_of(output, target)
-    if logits.shape[:-1] != target.shape or target.is_floating_point():
-        raise InputError("loss: split logits need one class label for each. Plan that layer as `column_gather`.")
-    return {UNNAMED: split(logits.flatten(0, -2), target.flatten().long())}
-
-
 def logits_of(output: Any, target: Any) -> Tensor:
     logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
     if not isinstance(logits, Tensor) or not isinstance(target, Tensor):

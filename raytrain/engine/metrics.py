@@ -6,8 +6,9 @@ import time
 import psutil
 import torch
 
+from raytrain.config.plan import Arithmetic
 from raytrain.core import devices
-from raytrain.core.events import Metrics
+from raytrain.core.events import Metrics, TimeSpent
 from raytrain.engine.objective import loss_metrics
 from raytrain.engine.training import Training
 
@@ -19,8 +20,13 @@ _SYSTEM_METRICS_EVERY_S = 10
 class StepMetrics:
     """Speeds are means since the last report. They leave out evaluation and checkpoints, which follow a report."""
 
-    def __init__(self) -> None:
-        self._since = 0.0
+    def __init__(self, training: Training) -> None:
+        plan, mesh = training.plan, training.mesh
+        self._arithmetic = plan.arithmetic or Arithmetic(6 * sum(w.numel() for w in training.model.parameters()), 0)
+        self._peak = sum(
+            mesh.world.gather(devices.peak_flops(mesh.device, plan.precision, plan.experiment.performance.tf32))
+        )
+        self._since = self._flops = 0.0
         self._steps = self._tokens = 0
 
     def on_step_start(self, training: Training) -> None:
@@ -33,6 +39,7 @@ class StepMetrics:
         assert result
         self._steps += 1
         self._tokens += result.tokens
+        self._flops += self._arithmetic.of(training.plan.experiment.train.global_batch_size, result.tokens)
         if not training.reports:
             return
 
@@ -46,6 +53,7 @@ class StepMetrics:
                 **({"perf/tokens_per_s": self._tokens / elapsed} if self._tokens else {}),
                 "perf/samples_per_s": samples / elapsed,
                 "perf/step_time_s": elapsed / self._steps,
+                "perf/mfu": self._flops / elapsed / self._peak,
                 "perf/peak_memory_bytes": max(mesh.world.gather(devices.peak_memory_bytes(mesh.device))),
             }
         )
@@ -53,7 +61,7 @@ class StepMetrics:
             training.log({"train/loss_scale": training.loss_scale.value})
         if training.plan.experiment.train.on_non_finite == "skip":
             training.log({"train/skipped_steps": training.guard.skips.total})
-        self._steps = self._tokens = 0
+        self._steps, self._tokens, self._flops = 0, 0, 0.0
 
 
 class SystemMetrics:
@@ -100,3 +108,14 @@ class PublishForVerdict(PublishMetrics):
             vote = torch.tensor(is_judged and training.link.await_verdict(), dtype=torch.int32)
             training.stops |= bool(self._voters.sum(vote))
             training.saves |= training.stops
+
+
+class PublishTime:
+    """With each checkpoint, so that workers which die later leave the time of the steps that count."""
+
+    def on_step_end(self, training: Training) -> None:
+        if training.saves:
+            self.on_train_end(training)
+
+    def on_train_end(self, training: Training) -> None:
+        training.link.send(TimeSpent(training.clock.split()))

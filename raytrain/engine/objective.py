@@ -6,8 +6,6 @@ by a nominal count that keeps gradients at their usual size, and the gradient is
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,50 +15,37 @@ from raytrain.config.plan import Plan
 from raytrain.config.schema.base import UserCode
 from raytrain.core.batch import IGNORE, Batch, has_labels
 from raytrain.core.errors import InputError
-from raytrain.engine.losses import UNNAMED, build_loss, split_cross_entropy
+from raytrain.engine.losses import UNNAMED, build_loss
+from raytrain.engine.scoring import FusedOutput, Scorer, SplitOutput, Term, WholeOutput
+from raytrain.parallel.compiling import compiled
 from raytrain.parallel.mesh import Mesh
+from raytrain.parallel.tensor.layers import SplitLogits
 
 
 class Objective:
-    def __init__(self, plan: Plan, mesh: Mesh, split_loss: Callable[[Tensor, Tensor], Tensor] | None) -> None:
-        config = plan.experiment.loss
+    def __init__(self, plan: Plan, mesh: Mesh, split: SplitLogits | None) -> None:
         self.mesh = mesh
+        self.scorer = _scorer(plan, mesh.device, split)
         self.nominal_count = plan.experiment.train.global_batch_size * max(plan.data.tokens_per_sample, 1)
-        self._may_have_several_terms = isinstance(config, UserCode)
-        self.loss = partial(split_cross_entropy, split_loss) if split_loss else build_loss(config, mesh.device)
-        if plan.compile and not isinstance(config, UserCode):
-            self.loss = torch.compile(self.loss)
-
-    def terms(self, output: Any, target: Any) -> dict[str, "Term"]:
-        return {name: Term.of(values, target) for name, values in self.loss(output, target).items()}
+        self._may_have_several_terms = isinstance(plan.experiment.loss, UserCode)
 
     def tally(self, microbatches: Sequence[Batch], loss_scale: float) -> "Tally":
         targets = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
         if self._may_have_several_terms:
             for microbatch in microbatches:
-                targets += _present(microbatch.target).sum() if has_labels(microbatch.target) else 0
+                targets += (microbatch.target != IGNORE).sum() if has_labels(microbatch.target) else 0
             self.mesh.data.sum(targets)
         return Tally(self, microbatches, targets, loss_scale)
 
 
-@dataclass(frozen=True)
-class Term:
-    """One of the loss's named parts, on one microbatch."""
-
-    total: Tensor
-    count: Tensor
-    follows_labels: bool
-
-    @classmethod
-    def of(cls, values: Tensor, target: Any) -> "Term":
-        if has_labels(target) and values.numel() == target.numel():
-            present = _present(target)
-            return cls(values.flatten().where(present, 0).sum(), present.sum(), follows_labels=True)
-        return cls(values.sum(), torch.full((), values.numel(), device=values.device), follows_labels=False)
-
-
-def _present(labels: Tensor) -> Tensor:
-    return labels.flatten() != IGNORE
+def _scorer(plan: Plan, device: torch.device, split: SplitLogits | None) -> Scorer:
+    if plan.fused_head:
+        return FusedOutput()
+    config = plan.experiment.loss
+    loss: Callable[..., Any] = split.cross_entropy if split else build_loss(config, device)
+    if plan.compile and not isinstance(config, UserCode):
+        loss = compiled(loss, plan)
+    return SplitOutput(split, loss) if split else WholeOutput(loss)
 
 
 class Totals:
@@ -107,11 +92,12 @@ class Tally:
         """The global batch's, once the tally is closed."""
 
     def score(self, number: int, output: Any) -> Tensor:
-        terms = self._objective.terms(output, self._microbatches[number].target)
+        terms = self._objective.scorer.losses(output, self._microbatches[number].target)
         first, *others = terms.values()
         # In the end all is divided by the first term's count, so the others are weighted to get their own.
         loss = first.total + sum(term.total * self._expected(first) / self._expected(term) for term in others)
-        self._terms[number], self._losses[number] = terms, loss.detach()
+        self._terms[number] = {name: term.detached() for name, term in terms.items()}
+        self._losses[number] = loss.detach()
         return loss * self._scale
 
     def close(self) -> Tensor:

@@ -7,28 +7,30 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.config.schema.base import UserCode
-from raytrain.config.schema.learning import Adam, AdamW, Optimizer, Sgd
+from raytrain.config.schema.learning import Adam, AdamW, Muon, Optimizer, Sgd
 from raytrain.core import usercode
 from raytrain.core.errors import InputError
 from raytrain.core.module_tensors import ModuleTensors
+from raytrain.engine import muon
 
 FOLLOWS = "follows_peak"
 """In a group with a rate of its own: the peak whose schedule it follows, in proportion."""
 
 
 def build_optimizer(
-    config: Optimizer, trained: Mapping[str, nn.Parameter], model: ModuleTensors | None = None
+    config: Optimizer,
+    trained: Mapping[str, nn.Parameter],
+    model: nn.Module,
+    precision: str = "fp32",
+    on_wholes: muon.OnWholes = muon.each_alone,
 ) -> torch.optim.Optimizer:
-    """`model` knows the names that `optimizer.groups` go by."""
+    """`trained` may be pieces of the model's weights. `on_wholes` then computes on what they are pieces of."""
     if isinstance(config, UserCode):
-        optimizer = usercode.call(config.type, config.args, list(trained.values()))
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise InputError(f"{config.type} returned a {type(optimizer).__name__}. Return a torch.optim.Optimizer.")
-        return optimizer
+        return _user_optimizer(config, list(trained.values()))
 
-    rest, own_groups = dict(trained), []
+    tensors, rest, own_groups = ModuleTensors(model), dict(trained), []
     for group in config.groups:
-        names = {name for pattern in group.patterns for name in (model.weights_matching(pattern) if model else ())}
+        names = {name for pattern in group.patterns for name in tensors.weights_matching(pattern)}
         members = [rest.pop(name) for name in list(rest) if name in names]
         rates = {"lr": config.lr if group.lr is None else group.lr, FOLLOWS: config.lr}
         decay = {} if group.weight_decay is None else {"weight_decay": group.weight_decay}
@@ -38,9 +40,21 @@ def build_optimizer(
         case Sgd():
             # The fused kernel fails if one weight gets its first gradient, and so its momentum, later than another.
             return torch.optim.SGD(groups, config.lr, config.momentum, fused=not config.momentum or None)
+        case Muon():
+            matrices = {name: trained[name] for name in muon.hidden_matrices(model) if name in trained}
+            # fp16 has too little range for the iterations.
+            dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+            return muon.Muon(groups, config, matrices, on_wholes, dtype)
         case Adam() | AdamW():
             kind = torch.optim.AdamW if isinstance(config, AdamW) else torch.optim.Adam
             return kind(groups, config.lr, (config.betas[0], config.betas[1]), config.eps, fused=True)
+
+
+def _user_optimizer(config: UserCode, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
+    optimizer = usercode.call(config.type, config.args, weights)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError(f"{config.type} returned a {type(optimizer).__name__}. Return a torch.optim.Optimizer.")
+    return optimizer
 
 
 def _by_decay(weights: list[nn.Parameter], decay: float) -> list[dict[str, Any]]:
@@ -60,7 +74,7 @@ def updates_parts_alike(config: UserCode, *, within_tensors: bool) -> bool:
 
     def trained(parts: list[tuple[int, slice]]) -> Tensor:
         held = [nn.Parameter(weights[part].clone()) for part in parts]
-        optimizer = build_optimizer(config, {str(place): weight for place, weight in enumerate(held)})
+        optimizer = _user_optimizer(config, held)
         for gradient in gradients:
             for weight, part in zip(held, parts, strict=True):
                 weight.grad = gradient[part].clone()

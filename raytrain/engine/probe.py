@@ -6,6 +6,7 @@ from raytrain.config.plan import Plan
 from raytrain.core.events import Link, Metrics
 from raytrain.core.storage import Location
 from raytrain.engine.checkpoints.tensor_files import write_tensors
+from raytrain.engine.compilation import compiler_settings
 from raytrain.engine.step import compute_gradients, update_weights
 from raytrain.engine.training import set_up
 from raytrain.runs.folder import RunFolder
@@ -22,7 +23,7 @@ def last_weights(run: RunFolder) -> Location:
 def probe(plan: Plan, run: RunFolder, link: Link, *, steps: int) -> None:
     training, numbers = set_up(plan, link), range(1, steps + 1)
     model = training.parallel_model
-    with closing(training.loader.train(numbers)) as batches:
+    with compiler_settings(), closing(training.loader.train(numbers)) as batches:
         for step, batch in zip(numbers, batches, strict=True):
             training.begin_step(step)
             result = compute_gradients(training, batch)

@@ -11,18 +11,22 @@ from torch import Tensor, nn
 from raytrain.config.plan import Plan
 from raytrain.core import devices
 from raytrain.core.errors import InputError
-from raytrain.core.events import Caution, Event, Link
+from raytrain.core.events import Event, Link
 from raytrain.core.seeds import derive_seed
 from raytrain.data.batches import Batches
+from raytrain.data.buckets import Buckets
 from raytrain.data.loading import Loader
 from raytrain.data.sources import open_source
+from raytrain.engine.clock import Clock
 from raytrain.engine.guard import Guard
 from raytrain.engine.loss_scale import LossScale
 from raytrain.engine.objective import Objective, Tally
+from raytrain.engine.replay import Replay
 from raytrain.engine.schedules import Schedule, build_schedule
 from raytrain.engine.update import Updater
+from raytrain.engine.vetting import batch_statistics_caution, check_ignores_padding, check_trainable
 from raytrain.models.build import build_model
-from raytrain.models.modes import BatchNorm, set_training_mode
+from raytrain.models.modes import set_training_mode
 from raytrain.parallel.build import parallelize
 from raytrain.parallel.mesh import Mesh
 from raytrain.parallel.model import ParallelModel
@@ -37,8 +41,8 @@ class StepResult:
     tally: Tally
     gradient_scale: Tensor
     grad_norm: Tensor
-    lr: float
-    tokens: int
+    lr: float = 0.0
+    tokens: int = 0
 
 
 @dataclass
@@ -54,6 +58,9 @@ class Training:
     guard: Guard
     link: Link
     """Its `send` reaches the driver from rank 0, and does nothing elsewhere."""
+    buckets: Buckets
+    replay: Replay[StepResult] | None
+    clock: Clock = field(default_factory=Clock)
 
     step: int = 0
     """The step under way, or the last one done."""
@@ -111,48 +118,32 @@ def set_up(plan: Plan, link: Link) -> Training:
             with sending:
                 link.send(event)
 
+    batches = Batches(open_source(experiment, plan.data), experiment, mesh.data.rank, mesh.data.size)
+    if (batches.train_samples, batches.val_samples) != (plan.data.train_samples, plan.data.val_samples):
+        raise InputError("data: this worker's dataset differs in length from the driver's. Give all the same files.")
     blueprint = build_model(experiment, plan.data.vocab_size)
-    _check_trainable(blueprint.module)
-    if caution := _batch_statistics_caution(blueprint.module, plan):
+    check_trainable(blueprint.module)
+    if experiment.performance.length_buckets:
+        check_ignores_padding(blueprint, batches.train(step=1).rows(0, 1))
+    if caution := batch_statistics_caution(blueprint.module, plan):
         send_from_rank_0(caution)
     set_training_mode(blueprint.module, dropout=plan.dropout)
     model = parallelize(blueprint, plan, mesh)
     log.info("holding %d parameters on %s", sum(held.piece.tensor.numel() for held in model.weights.values()), device)
 
-    batches = Batches(open_source(experiment, plan.data), experiment, mesh.data.rank, mesh.data.size)
-    if (batches.train_samples, batches.val_samples) != (plan.data.train_samples, plan.data.val_samples):
-        raise InputError("data: this worker's dataset differs in length from the driver's. Give all the same files.")
-    updater = Updater(experiment.optimizer, model.weights, model.tensors, device, experiment.performance.offload)
+    updater = Updater(plan, model)
     may_skip = experiment.train.on_non_finite == "skip"
     return Training(
         plan,
         mesh,
         model,
         Loader(batches, device, plan.loader_processes),
-        Objective(plan, mesh, model.split_logits.cross_entropy if model.split_logits else None),
+        Objective(plan, mesh, model.split_logits),
         updater,
         build_schedule(experiment.lr_scheduler, updater.optimizer, plan.steps),
         LossScale() if plan.precision == "fp16" else None,
         Guard(model, send_from_rank_0, may_skip=may_skip, checks_late=devices.runs_ahead(device)),
         replace(link, send=send_from_rank_0),
-    )
-
-
-def _check_trainable(module: nn.Module) -> None:
-    if any(nn.parameter.is_lazy(weight) for weight in module.parameters()):
-        raise InputError("model: it has lazy layers. Call it once on a sample before the factory returns it.")
-    if not any(weight.requires_grad for weight in module.parameters()):
-        raise InputError("model: none of its parameters requires a gradient. Unfreeze some.")
-    for name, value in module.state_dict().items():
-        if not isinstance(value, Tensor):
-            raise InputError(f"model: its state `{name}` is no tensor, so a checkpoint cannot hold it. Use a buffer.")
-
-
-def _batch_statistics_caution(module: nn.Module, plan: Plan) -> Caution | None:
-    names = [name for name, layer in module.named_modules() if isinstance(layer, BatchNorm)]
-    if not names or plan.micro_batch_size == plan.experiment.train.global_batch_size:
-        return None
-    return Caution(
-        f"`{names[0]}` normalises by the statistics of a microbatch ({plan.micro_batch_size} samples), so this "
-        "model's result depends on the layout. GroupNorm and LayerNorm do not."
+        Buckets(experiment.performance.length_buckets, blueprint.description.get("max_length")),
+        Replay(weight.parameter for weight in model.weights.values()) if plan.cuda_graphs else None,
     )

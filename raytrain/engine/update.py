@@ -1,36 +1,35 @@
 """Applying gradients to the pieces of the weights that a rank holds."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from raytrain.config.schema.learning import Optimizer
+from raytrain.config.plan import Plan
 from raytrain.core import devices
-from raytrain.core.module_tensors import ModuleTensors
 from raytrain.engine.optimizers import build_optimizer
+from raytrain.parallel.model import ParallelModel
 from raytrain.parallel.weights import HeldWeight
+from raytrain.parallel.wholes import on_wholes
 
 
 class Updater:
     """The optimizer sees plain tensors on any layout: the weights themselves, their shards, or copies on the host."""
 
-    def __init__(
-        self,
-        config: Optimizer,
-        weights: Mapping[str, HeldWeight],
-        model: ModuleTensors,
-        device: torch.device,
-        offload: bool,
-    ) -> None:
-        self._weights, self._device, self._offload = weights, device, offload
+    def __init__(self, plan: Plan, model: ParallelModel) -> None:
+        weights, offload = model.weights, plan.experiment.performance.offload
+        self._weights, self._device, self._offload = weights, model.mesh.device, offload
         self.targets = {
             name: self._target(weight) for name, weight in weights.items() if weight.parameter.requires_grad
         }
         self._host_gradients = {name: devices.host_copy(weights[name].piece.tensor) for name in self.targets if offload}
         # torch's optimizers refuse an empty list, which is what a wholly frozen stage has.
-        self.optimizer = build_optimizer(config, self.targets or {"": nn.Parameter(torch.empty(0))}, model)
+        trained = self.targets or {"": nn.Parameter(torch.empty(0))}
+        self.optimizer = build_optimizer(
+            plan.experiment.optimizer, trained, model.module, plan.precision, partial(on_wholes, model.mesh, weights)
+        )
         self._first_settings = [_settings(group) for group in self.optimizer.param_groups]
 
     @torch.no_grad()

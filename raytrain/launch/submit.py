@@ -32,8 +32,9 @@ def submit(
     fresh: bool = False,
     in_process: bool = False,
     stop: StopRequest | None = None,
+    since: float | None = None,
 ) -> Result:
-    """Train the experiment, going on from its unfinished run if it has one."""
+    """Train the experiment, going on from its unfinished run if it has one. Its start-up counts from `since`."""
     if in_process:
         experiment = debug.on_one_rank(experiment)
     with blaming(experiment, "tracking"):
@@ -49,7 +50,7 @@ def submit(
             view.note(f"{match.run} has already finished. --fresh trains it again.")
             run = match.run
         else:
-            run = _train(experiment, data, identity, start, match, view, stop, in_process)
+            run = _train(experiment, data, identity, start, match, view, stop, in_process, since)
         return replace(run.result(), sample=sample_or_warning(experiment, run, view))
 
 
@@ -62,6 +63,7 @@ def _train(
     view: View,
     stop: StopRequest,
     in_process: bool,
+    since: float | None,
 ) -> RunFolder:
     with open_cluster(in_process=in_process) as cluster:
 
@@ -79,7 +81,7 @@ def _train(
         view.planned(plan)
         run = match.run or create_run(experiment, identity, start)
         try:
-            with recording(plan, run, view.warn) as recorder:
+            with recording(plan, run, view.warn, since) as recorder:
                 Supervisor(plan, plan_for, run, recorder, cluster, view, stop).train()
         except KeyboardInterrupt as interrupt:
             raise Stopped(getattr(interrupt, "signal", signal.SIGINT), run.result()) from None

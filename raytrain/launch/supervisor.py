@@ -7,7 +7,7 @@ from collections.abc import Callable
 from raytrain.config.plan import Plan
 from raytrain.config.schema.base import seconds
 from raytrain.core.errors import Mishap
-from raytrain.core.events import Caution, Converged, Event, Link, Metrics, Placed, Started
+from raytrain.core.events import Caution, Converged, Event, Link, Metrics, Placed, Profiled, Started
 from raytrain.core.signals import Stopped, StopRequest
 from raytrain.core.text import counted
 from raytrain.engine.loop import train
@@ -128,6 +128,8 @@ class Supervisor:
                 self._view.started(self._run, step)
             case Metrics(step, values):
                 self._view.metrics(step, values)
+            case Profiled():
+                self._view.profiled(self._run, event)
             case Converged(step):
                 self._view.note(f"val/loss no longer falls, so the run finishes early, at step {step:,}.")
             case Caution(text):

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from raytrain.config.plan import Plan
 from raytrain.config.schema.experiment import Experiment
+from raytrain.core.events import Profiled
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.sweeps.trials import Trial
 
@@ -29,6 +30,9 @@ class View:
         """The workers are ready to take the step after `step`."""
 
     def metrics(self, step: int, values: dict[str, float]) -> None:
+        pass
+
+    def profiled(self, run: RunFolder, profile: Profiled) -> None:
         pass
 
     def sweep_begun(self, sweep: RunFolder, experiment: Experiment, trials: Sequence[Trial]) -> None:

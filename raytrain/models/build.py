@@ -89,6 +89,7 @@ def _built_in(config: Gpt | Llama, experiment: Experiment, data_vocab_size: int 
         blocks,
         chain=("embed", *blocks, "norm", "head"),
         tensor_plan=gpt.TENSOR_PLAN if config.type == "gpt" else llama.TENSOR_PLAN,
+        attention_width=config.layers * config.hidden,
         description={"built_in": sizes, "task": "causal", "max_length": length},
     )
 

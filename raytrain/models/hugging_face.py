@@ -71,6 +71,7 @@ def hugging_face_model(section: HuggingFace, data_vocab_size: int | None, seed: 
         blocks=find_blocks(module),
         tensor_plan={pattern: _STYLES.get(style, style) for pattern, style in (module.tp_plan or {}).items()},
         attention_heads=tuple(filter(None, heads)),
+        attention_width=_attention_width(config) if task == "causal" else 0,
         new_head=_new_head(module, task),
         description={
             "config": json.loads(config.to_json_string(use_diff=False)),
@@ -131,6 +132,14 @@ def _check_loaded(module: Any, task: Task, report: dict[str, Any]) -> None:
 
 def _max_length(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def _attention_width(config: Any) -> int:
+    """Zero for a mixture of experts as well, which uses only some of its weights on a token."""
+    text = config.get_text_config()
+    if not getattr(text, "num_attention_heads", 0) or getattr(text, "num_experts_per_tok", None):
+        return 0
+    return getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0)
 
 
 def _configuration(transformers: Any, section: HuggingFace, data_vocab_size: int | None) -> Any:

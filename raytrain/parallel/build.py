@@ -3,13 +3,12 @@
 from collections import defaultdict
 from functools import partial
 
-import torch
-
 from raytrain.config.layout import ZERO_BUBBLE_SCHEDULES
 from raytrain.config.plan import Plan
-from raytrain.core import devices
 from raytrain.core.blueprint import Blueprint
-from raytrain.parallel.executor import Executor, PlainExecutor
+from raytrain.parallel.compiling import compile_model, compiled
+from raytrain.parallel.executor import Executor, PlainExecutor, running
+from raytrain.parallel.fused_head import FusedHead, exponentiate
 from raytrain.parallel.gradients import GradientSum
 from raytrain.parallel.linear import Multiply, Projection, is_linear, multiply
 from raytrain.parallel.mesh import Mesh
@@ -26,21 +25,22 @@ from raytrain.parallel.weights import HeldWeight
 def parallelize(blueprint: Blueprint, plan: Plan, mesh: Mesh) -> ParallelModel:
     """Change the blueprint's module in place, from the inside out: layers, blocks, stages, replicas."""
     module, pipeline = blueprint.module, plan.pipeline
-    autocast = partial(devices.autocast, mesh.device, plan.precision)
     stored = module.state_dict().keys()
-    stages: list[StageModule] = []
-    if pipeline:
-        run = stage_runner(blueprint, pipeline, mesh.device)
-        own = [index for index, stage in enumerate(pipeline.stages) if stage.rank == mesh.pipeline.rank]
-        stages = [StageModule(index, pipeline, module, run, autocast) for index in own]
-
+    run = stage_runner(blueprint, pipeline, mesh.device) if pipeline else None
     deferred = DeferredGradients() if pipeline and pipeline.schedule in ZERO_BUBBLE_SCHEDULES else None
     tensor = _split_layers(blueprint, plan, mesh, deferred)
+    head = _fuse_head(blueprint, plan, tensor)
     _wrap_blocks(blueprint, plan)
+
+    setting = partial(running, mesh.device, plan.precision, head)
+    stages: list[StageModule] = []
+    if pipeline and run:
+        own = [index for index, stage in enumerate(pipeline.stages) if stage.rank == mesh.pipeline.rank]
+        stages = [StageModule(index, pipeline, module, run, setting) for index in own]
     placement = Placement(blueprint, pipeline, mesh, tensor)
     weights = placement.place(stages)
 
-    executor = PipelineExecutor(stages, pipeline, mesh, deferred) if pipeline else PlainExecutor(module, mesh, autocast)
+    executor = PipelineExecutor(stages, pipeline, mesh, deferred) if pipeline else PlainExecutor(module, mesh, setting)
     return ParallelModel(
         blueprint,
         mesh,
@@ -67,18 +67,21 @@ def _split_layers(blueprint: Blueprint, plan: Plan, mesh: Mesh, deferred: Deferr
     return tensor
 
 
+def _fuse_head(blueprint: Blueprint, plan: Plan, tensor: TensorParallel) -> FusedHead | None:
+    if plan.fused_head is None:
+        return None
+    # For a CPU the compiler makes a slower kernel than torch's own, and one that needs a second buffer.
+    kernel = compiled(exponentiate, plan, sequence_dim=1) if plan.compile and plan.workers.gpu else None
+    return FusedHead(blueprint.module.get_submodule(plan.fused_head), tensor.columns.get(plan.fused_head), kernel)
+
+
 def _wrap_blocks(blueprint: Blueprint, plan: Plan) -> None:
-    """Blocks are compiled one by one, so that they share one graph and FSDP's hooks stay outside of it."""
     recompute = plan.experiment.performance.activation_checkpointing
-    is_only_replicated = plan.degrees.workers == plan.degrees.data and plan.degrees.shard == 1
-    compiles_whole = plan.compile and is_only_replicated and not blueprint.is_built_in
-    for block in dict.fromkeys(map(blueprint.module.get_submodule, blueprint.blocks)):
-        if recompute != "none":
-            block.forward = recomputing(block, recompute)
-        if plan.compile and not compiles_whole:
-            block.forward = torch.compile(block.forward)
-    if compiles_whole:
-        blueprint.module.compile()
+    names = [name for name in blueprint.blocks if name != plan.fused_head and recompute != "none"]
+    for block in dict.fromkeys(map(blueprint.module.get_submodule, names)):
+        block.forward = recomputing(block, recompute)
+    if plan.compile:
+        compile_model(blueprint, plan)
 
 
 def _gradient_sums(

@@ -1,20 +1,30 @@
 """Running a rank's share of a global batch forward and backward: the interface, and the case without a pipeline."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from raytrain.core import devices
 from raytrain.core.batch import Batch
+from raytrain.parallel.fused_head import FusedHead
 from raytrain.parallel.mesh import Mesh
 
 Score = Callable[[int, Any], Tensor]
 """Gives the loss of a microbatch, from its number and the model's output. It may be asked more than once."""
 
-Autocast = Callable[[], AbstractContextManager[object]]
+Setting = Callable[[Batch], AbstractContextManager[object]]
+"""That in which the model runs a microbatch: its precision, and the labels for a fused head."""
+
+
+@contextmanager
+def running(device: torch.device, precision: str, head: FusedHead | None, microbatch: Batch) -> Iterator[None]:
+    with devices.autocast(device, precision), head.scoring(microbatch.target) if head else nullcontext():
+        yield
 
 
 class Executor(Protocol):
@@ -29,8 +39,8 @@ class Executor(Protocol):
 
 
 class PlainExecutor:
-    def __init__(self, module: nn.Module, mesh: Mesh, autocast: Autocast) -> None:
-        self._scored = _Scored(module, autocast)
+    def __init__(self, module: nn.Module, mesh: Mesh, setting: Setting) -> None:
+        self._scored = _Scored(module, setting)
         self.averages_unsharded_weights = mesh.data.size > 1 and mesh.shards.size == 1
         self._replicated = _replicate(self._scored, mesh) if self.averages_unsharded_weights else None
 
@@ -49,12 +59,12 @@ class PlainExecutor:
 class _Scored(nn.Module):
     """The model followed by its loss. DDP copies what its module returns, which had better not be the logits."""
 
-    def __init__(self, model: nn.Module, autocast: Autocast) -> None:
+    def __init__(self, model: nn.Module, setting: Setting) -> None:
         super().__init__()
-        self.model, self._autocast = model, autocast
+        self.model, self._setting = model, setting
 
     def forward(self, microbatch: Batch, score: Callable[[Any], Tensor]) -> Tensor:
-        with self._autocast():
+        with self._setting(microbatch):
             output = self.model(*microbatch.args, **microbatch.kwargs)
         return score(output)
 

@@ -29,6 +29,12 @@ class Axis:
             dist.all_reduce(tensor, group=self.group)
         return tensor
 
+    def largest(self, tensor: Tensor) -> Tensor:
+        """Each element's maximum over the group, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
+        return tensor
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value. This waits for the device."""
         values = [value] * self.size
@@ -50,6 +56,7 @@ class Mesh:
         self._axes: dict[str, Axis | None] = {}
         self.world = self._along(0, 1, 2, 3)
         self.pipeline = self._along(0)
+        self.stage = self._along(1, 2, 3)
         self.data = self._along(1, 2)
         self.replicas = self._along(1)
         self.shards = self._along(2)

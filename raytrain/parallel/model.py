@@ -63,17 +63,16 @@ class ParallelModel:
     def gradient_norm(self) -> Tensor:
         """The norm of the whole model's gradient. A piece that several ranks hold counts once."""
         by_copies = defaultdict(list)
-        for name, gradient in self.gradients().items():
-            by_copies[self.weights[name].copies].append(gradient.tensor)
+        for weight in self.weights.values():
+            if (gradient := weight.gradient()) is not None:
+                by_copies[weight.copies].append(gradient)
         squared = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
         for copies, gradients in by_copies.items():
             squared += devices.squared_norm(gradients) / copies
         return self.mesh.world.sum(squared).sqrt().float()
 
     def scale_gradients(self, factor: Tensor) -> None:
-        for weight in self.weights.values():
-            if (gradient := weight.gradient()) is not None:
-                gradient.mul_(factor)
+        devices.scale_all([g for weight in self.weights.values() if (g := weight.gradient()) is not None], factor)
 
     def share_buffers(self) -> None:
         """Give all data-parallel ranks the first one's running statistics."""

@@ -93,4 +93,4 @@ class Placement:
         piece = self.sharding.own_part(self._pieces[name]) if is_sharded else self._pieces[name]
         copies = (mesh.replicas if is_sharded else mesh.data).size * len(self.ranks[name])
         copies *= 1 if self._tensor.is_split(name) else mesh.tensor.size
-        return HeldWeight(parameter, piece.holding(local(parameter)), copies)
+        return HeldWeight(parameter, piece.holding(local(parameter)), copies, self._tensor.is_split(name))

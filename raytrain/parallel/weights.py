@@ -16,6 +16,8 @@ class HeldWeight:
     """Its values on this rank, as a plain tensor on the same memory."""
     copies: int
     """The number of ranks that hold this very piece."""
+    is_split: bool
+    """Whether tensor parallelism has cut it."""
 
     @property
     def is_sharded(self) -> bool:

@@ -118,7 +118,14 @@ def check_user_code(experiment: Experiment, layout: Degrees) -> None:
                 )
 
 
-def cautions(experiment: Experiment, layout: Degrees, gpu: bool) -> Iterator[str]:
+def check_profile(experiment: Experiment, layout: Degrees) -> None:
+    ranks = experiment.profile.ranks if experiment.profile else "all"
+    if ranks != "all" and max(ranks) >= layout.workers:
+        message = f"there is no rank {max(ranks)}. Name ranks up to {layout.workers - 1}, or `all`."
+        raise refusal(experiment, Conflict(("profile.ranks",), message))
+
+
+def cautions(experiment: Experiment, layout: Degrees, gpu: bool, *, compiles: bool) -> Iterator[str]:
     """The same file may run on one worker and on many, so a setting that the layout leaves idle is no error."""
     parallel, performance = experiment.parallel, experiment.performance
     idle = {
@@ -132,6 +139,9 @@ def cautions(experiment: Experiment, layout: Degrees, gpu: bool) -> Iterator[str
             yield f"With parallel.{axis} at 1 there is no use for {listed([f'parallel.{key}' for key in keys], 'and')}."
     if experiment.scaling.is_elastic and list(workable_counts(dict(experiment))) == [layout.workers]:
         yield f"Of scaling.num_workers, this layout and batch allow only {layout.workers}: it cannot grow or shrink."
+    for_compiling = ["dynamic_shapes"] * (performance.dynamic_shapes != "auto")
+    if not compiles and (keys := for_compiling + ["compile_logs"] * bool(performance.compile_logs)):
+        yield f"Nothing is compiled, so there is no use for {listed([f'performance.{key}' for key in keys], 'and')}."
     if performance.offload and not gpu:
         yield "performance.offload saves nothing on a CPU: the same copying runs, within the same memory."
     if performance.compile is True and layout.pipeline > 1 and parallel.schedule in ZERO_BUBBLE_SCHEDULES:

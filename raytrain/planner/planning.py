@@ -1,9 +1,10 @@
 """Resolving every `auto`."""
 
 import math
+from functools import cache, partial
 from typing import Any
 
-from raytrain.config.layout import ZERO_BUBBLE_SCHEDULES, Degrees, degrees, divisors, microbatch_need, schedule_of
+from raytrain.config.layout import Degrees, degrees, divisors, microbatch_need, schedule_of
 from raytrain.config.loader import blaming, check, refusal
 from raytrain.config.plan import DataSummary, Plan, Start, Workers
 from raytrain.config.rules import Conflict
@@ -11,22 +12,29 @@ from raytrain.config.schema.base import Section, UserCode
 from raytrain.config.schema.data import ChatData
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.model import Pretrained
-from raytrain.config.schema.running import Precision
+from raytrain.config.schema.running import Parallel, Performance, Precision
 from raytrain.core import devices
 from raytrain.core.blueprint import Blueprint
 from raytrain.core.text import listed
 from raytrain.models.pretrained import built_in_for
-from raytrain.planner.checks import cautions, check_against_data, check_against_model, check_pretrained, check_user_code
+from raytrain.planner.acceleration import choose_compile, choose_cuda_graphs, choose_fused_head
+from raytrain.planner.checks import (
+    cautions,
+    check_against_data,
+    check_against_model,
+    check_pretrained,
+    check_profile,
+    check_user_code,
+)
 from raytrain.planner.resources import Resources, choose_workers
-from raytrain.planner.spreading import outline_model, spread_model
+from raytrain.planner.spreading import first_microbatch, outline_model, spread_model
+from raytrain.planner.survey import Survey
 from raytrain.runs.folder import Attempt
 
 _CPU_TOKEN_BUDGET, _GPU_TOKEN_BUDGET = 2048, 8192
 _TOKENS_IN_OTHER_SAMPLES = 32
 """What a sample that is not tokens counts as."""
 _LARGE_MODEL = 200_000_000
-_COMPILING_PAYS_AFTER_S = 300
-"""Compiling takes about half a minute and saves a tenth of the time or more."""
 _KEPT_CHOICES = ("parallel", "performance")
 
 
@@ -50,7 +58,7 @@ def make_plan(
         **{section: experiment.public()[section] for section in _KEPT_CHOICES},
     }
     stated = experiment
-    if earlier and earlier["circumstances"] == circumstances:
+    if earlier and _with_new_keys(earlier["circumstances"]) == circumstances:
         experiment = _with_choices(experiment, earlier["choices"])
 
     steps = _steps(experiment, data, start)
@@ -63,24 +71,31 @@ def make_plan(
     layout = degrees(experiment.parallel, count)
     check_against_data(experiment, data)
     check_user_code(experiment, layout)
+    check_profile(experiment, layout)
 
     backend = _backend(experiment, layout, gpu, hardware)
     micro_batch_size = _micro_batch_size(experiment, data, layout, gpu)
-    parameters = trained = tensor = pipeline = None
+    parameters = trained = tensor = pipeline = survey = None
     if blueprint := outline_model(experiment, data, layout):
         check_against_model(experiment, data, blueprint)
-        tensor, pipeline = spread_model(blueprint, experiment, data, layout, micro_batch_size)
+        example = cache(partial(first_microbatch, experiment, data, layout, micro_batch_size))
+        tensor, pipeline = spread_model(blueprint, experiment, data, layout, micro_batch_size, example)
         parameters = sum(weight.numel() for weight in blueprint.module.parameters())
         trained = sum(weight.numel() for weight in blueprint.module.parameters() if weight.requires_grad)
+        survey = Survey(blueprint, example)
     recomputes = experiment.performance.activation_checkpointing != "none"
     memory_is_tight = layout.shard > 1 or recomputes or (parameters or 0) > _LARGE_MODEL
     each = Workers(gpu, max(1, int(reserved["CPU"])), reserved, hardware.name, backend, memory_is_tight)
     precision: Precision = "bf16" if hardware.fast_bf16 else "fp32"
     if experiment.performance.precision != "auto":
         precision = experiment.performance.precision
-    flops = 6 * (parameters or 0) * max(data.tokens_per_sample, 1) * experiment.train.global_batch_size * steps
-    seconds = flops / count / devices.typical_flops(gpu, precision, each.threads) if parameters else None
-    compile_, compile_reason = _choose_compile(experiment, layout, hardware, seconds)
+
+    arithmetic, batch = survey.arithmetic() if survey else None, experiment.train.global_batch_size
+    flops = arithmetic.of(batch, batch * data.tokens_per_sample) if arithmetic else 0
+    step_seconds = flops / count / devices.typical_flops(gpu, precision, each.threads)
+    compile_, compile_reason = choose_compile(experiment, layout, hardware, step_seconds * steps if survey else None)
+    tokens = micro_batch_size * max(data.longest_sample, 1)
+    fused_head = choose_fused_head(experiment, survey, tensor, pipeline, precision, tokens)
 
     loader_processes = experiment.data.workers
     if loader_processes == "auto":
@@ -99,9 +114,12 @@ def make_plan(
         precision=precision,
         compile=compile_,
         compile_reason=compile_reason,
+        fused_head=fused_head,
+        cuda_graphs=choose_cuda_graphs(experiment, data, blueprint, count, gpu, precision, step_seconds),
+        arithmetic=arithmetic,
         loader_processes=loader_processes,
-        cautions=(*data.cautions, *cautions(stated, layout, gpu)),
-        description=_description(experiment, data, blueprint),
+        cautions=(*data.cautions, *cautions(stated, layout, gpu, compiles=compile_)),
+        description=_description(experiment, data, blueprint) | {"fused_head": fused_head},
         circumstances=circumstances,
         start=start,
     )
@@ -116,6 +134,12 @@ def _description(experiment: Experiment, data: DataSummary, blueprint: Blueprint
         "is_language_model": is_language_model,
         "is_chat": isinstance(experiment.data, ChatData),
     }
+
+
+def _with_new_keys(circumstances: dict[str, Any]) -> dict[str, Any]:
+    """The raytrain that stored these may have known fewer settings."""
+    defaults = {"parallel": Parallel().model_dump(), "performance": Performance().model_dump()}
+    return circumstances | {name: defaults[name] | circumstances[name] for name in _KEPT_CHOICES}
 
 
 def _with_choices(experiment: Experiment, choices: dict[str, Any]) -> Experiment:
@@ -171,23 +195,3 @@ def _micro_batch_size(experiment: Experiment, data: DataSummary, layout: Degrees
         if share // size >= stages and not microbatch_need(schedule, stages, share // size)
     ]
     return max((size for size in busy if size <= budget), default=1)
-
-
-def _choose_compile(
-    experiment: Experiment, layout: Degrees, hardware: devices.Hardware, seconds: float | None
-) -> tuple[bool, str]:
-    wanted = experiment.performance.compile
-    if wanted is True and not hardware.can_compile:
-        message = "there is no compiler. Install g++ (and Triton, for GPUs), or set this to auto."
-        raise refusal(experiment, Conflict(("performance.compile",), message))
-    if wanted != "auto":
-        return wanted, ""
-    if not hardware.can_compile:
-        return False, "no compiler was found"
-    if layout.pipeline > 1 and experiment.parallel.schedule in ZERO_BUBBLE_SCHEDULES:
-        return False, "it would undo this schedule's gain"
-    if seconds is None:
-        return False, "the model's size is unknown"
-    if seconds < _COMPILING_PAYS_AFTER_S:
-        return False, "the run is too short to repay it"
-    return True, "the run is long enough to repay it"

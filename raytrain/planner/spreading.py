@@ -1,5 +1,7 @@
 """Looking at the model, to decide where its layers go or to say why they cannot."""
 
+from collections.abc import Callable
+
 from raytrain.config.layout import Degrees, schedule_of, stage_count
 from raytrain.config.loader import blaming
 from raytrain.config.plan import DataSummary, Pipeline, TensorSplit
@@ -33,8 +35,17 @@ def outline_model(experiment: Experiment, data: DataSummary, layout: Degrees) ->
         )
 
 
+def first_microbatch(experiment: Experiment, data: DataSummary, layout: Degrees, size: int) -> Batch:
+    return Batches(open_source(experiment, data), experiment, ranks=layout.data).train(step=1).rows(0, size)
+
+
 def spread_model(
-    blueprint: Blueprint, experiment: Experiment, data: DataSummary, layout: Degrees, micro_batch_size: int
+    blueprint: Blueprint,
+    experiment: Experiment,
+    data: DataSummary,
+    layout: Degrees,
+    micro_batch_size: int,
+    example: Callable[[], Batch],
 ) -> tuple[TensorSplit | None, Pipeline | None]:
     """How the tensor and pipeline axes divide the model."""
     parallel, recomputes = experiment.parallel, experiment.performance.activation_checkpointing != "none"
@@ -54,17 +65,18 @@ def spread_model(
             )
     if layout.pipeline > 1:
         with blaming(experiment, "parallel.pipeline" if parallel.split == "auto" else "parallel.split"):
-            pipeline = plan_pipeline(blueprint, _request(experiment, data, layout, micro_batch_size, tensor))
+            pipeline = plan_pipeline(blueprint, _request(experiment, data, layout, micro_batch_size, tensor, example))
     return tensor, pipeline
 
 
 def _request(
-    experiment: Experiment, data: DataSummary, layout: Degrees, micro_batch_size: int, tensor: TensorSplit | None
+    experiment: Experiment,
+    data: DataSummary,
+    layout: Degrees,
+    micro_batch_size: int,
+    tensor: TensorSplit | None,
+    example: Callable[[], Batch],
 ) -> Request:
-    def example() -> Batch:
-        batches = Batches(open_source(experiment, data), experiment, ranks=layout.data)
-        return batches.train(step=1).rows(0, micro_batch_size)
-
     parallel = experiment.parallel
     return Request(
         workers=layout.pipeline,

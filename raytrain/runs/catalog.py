@@ -5,8 +5,9 @@ import platform
 import shlex
 import subprocess
 import uuid
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from raytrain.config.plan import Start
@@ -79,7 +80,10 @@ def first_info(experiment: Experiment, identity: Identity, start: Start | None) 
 
 
 def provenance(experiment: Experiment) -> dict[str, Any]:
-    libraries = {name: version(name) for name in ("raytrain", "torch", "ray", "mlflow")}
+    libraries = {}
+    for name in ("raytrain", "torch", "ray", "mlflow"):
+        with suppress(PackageNotFoundError):  # the engine also runs from a checkout, and without the last two
+            libraries[name] = version(name)
     return {
         "versions": {"python": platform.python_version(), **libraries},
         "git_commit": _git_commit(experiment.working_dir),

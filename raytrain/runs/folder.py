@@ -1,11 +1,11 @@
 """The files of one run: `<storage>/<name>/<number>/`."""
 
 import threading
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import pairwise
 from operator import truediv
-from typing import Any, Literal, Self, TypedDict
+from typing import Any, Literal, NotRequired, Self, TypedDict
 
 from raytrain.core.storage import Location
 from raytrain.runs.checkpoints import Checkpoints
@@ -17,6 +17,7 @@ Status = Literal["running", "finished", "failed", "stopped", "invalid"]
 """Only a sweep's trial can be invalid."""
 KILLED = "Its process ended without a word: it was killed, or its machine was lost."
 TRIALS = "trials"
+PURPOSES = ("startup", "compile", "compute", "data", "evaluation", "checkpoints")
 _UPDATING = threading.RLock()
 
 
@@ -33,6 +34,8 @@ class Attempt(TypedDict):
     failed: bool
     rank: int | None
     """Where the failure began."""
+    time_s: NotRequired[dict[str, float]]
+    """By purpose, up to its last checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class Result:
     """Without the first step, which warms up and compiles."""
     sample: str | None = None
     """What the model wrote, if the experiment has a `sample` section."""
+    time_s: dict[str, float] = field(default_factory=dict, kw_only=True)
+    """Seconds by purpose, over all starts of the workers."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +131,16 @@ class RunFolder:
     def log(self, rank: int) -> Location:
         return self.location / "logs" / f"rank-{rank}.log"
 
+    def compile_log(self, rank: int) -> Location:
+        return self.location / "logs" / f"compile-rank-{rank}.log"
+
+    @property
+    def profiles(self) -> Location:
+        return self.location / "profile"
+
+    def profile_file(self, rank: int, steps: range, ending: str) -> Location:
+        return self.profiles / f"steps-{steps[0]}-{steps[-1]}-rank-{rank}.{ending}"
+
     def info(self) -> dict[str, Any]:
         return read_document(self.info_file, id=str, status=str, created=str, identity=dict, code=dict, attempts=list)
 
@@ -159,8 +174,18 @@ class RunFolder:
     def result(self, lines: list[Line] | None = None) -> Result:
         lines = read_record(self.record_file) if lines is None else lines
         latest = {name: value for line in lines for name, value in line.items()}
-        step, mlflow_run_id = latest.pop("step", 0), self.info().get("mlflow_run_id")
-        return Result(str(self), str(self.location), self.status(), step, latest, mlflow_run_id, _mean_step_time(lines))
+        step, info = latest.pop("step", 0), self.info()
+        spent = [attempt.get("time_s", {}) for attempt in info["attempts"]]
+        return Result(
+            str(self),
+            str(self.location),
+            self.status(),
+            step,
+            latest,
+            info.get("mlflow_run_id"),
+            _mean_step_time(lines),
+            time_s={name: sum(one.get(name, 0) for one in spent) for name in PURPOSES if any(spent)},
+        )
 
 
 def _mean_step_time(lines: list[Line]) -> float | None:

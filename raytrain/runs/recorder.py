@@ -1,13 +1,14 @@
 """The driver's side of a run: it alone writes the record, commits checkpoints and talks to trackers."""
 
 import errno
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
 from raytrain.config import yaml12
 from raytrain.config.plan import Plan
 from raytrain.core.errors import Mishap
-from raytrain.core.events import CheckpointWritten, Converged, Event, Metrics, Started
+from raytrain.core.events import CheckpointWritten, Converged, Event, Metrics, Profiled, Started, TimeSpent
 from raytrain.core.storage import Location
 from raytrain.runs.catalog import provenance
 from raytrain.runs.claim import ClaimError, Tenure
@@ -22,7 +23,7 @@ Warn = Callable[[str], None]
 
 
 class Recorder:
-    def __init__(self, plan: Plan, run: RunFolder, tenure: Tenure, warn: Warn) -> None:
+    def __init__(self, plan: Plan, run: RunFolder, tenure: Tenure, warn: Warn, since: float) -> None:
         self._experiment, self._run, self._tenure = plan.experiment, run, tenure
         self._warn: Warn = lambda text: warn(plan.experiment.redact(text))
         self._mirrors = Mirrors(run, trackers_for(plan.experiment.tracking, run), self._warn)
@@ -30,6 +31,7 @@ class Recorder:
         self._record: RecordWriter | None = None
         self._val_losses: dict[int, float | None] = {}
         self._saved_step, self._converged_at = 0, -1
+        self._idle_since, self._startup_s = since, 0.0
 
     @property
     def is_finished(self) -> bool:
@@ -50,7 +52,7 @@ class Recorder:
         failed, rank = isinstance(cause, Exception), getattr(cause, "rank", None)
         if not self._is_attempting:  # as while waiting for room
             self._add_attempt(self._plan)
-        self._is_attempting = False
+        self._is_attempting, self._idle_since = False, time.monotonic()
         self._run.update_attempt(ended=self._experiment.redact(str(cause)), failed=failed, rank=rank)
 
     def handle(self, event: Event) -> None:
@@ -59,13 +61,18 @@ class Recorder:
                 self._tenure.confirm()
                 self._close_record()
                 self._record = RecordWriter(self._run.record_file, last_step=step)
-                self._run.update_attempt(from_step=step)
+                self._startup_s = time.monotonic() - self._idle_since
+                self._run.update_attempt(from_step=step, time_s={"startup": self._startup_s})
                 self._settle_at(step)
             case Metrics(step, values):
                 assert self._record
                 if line := self._record.add(step, values):
                     self._mirrors.add(line)
                     self._val_losses |= {step: line["val/loss"]} if "val/loss" in line else {}
+            case TimeSpent(seconds):
+                self._run.update_attempt(time_s={"startup": self._startup_s, **seconds})
+            case Profiled(rank, steps):
+                self._run.profile_file(rank, steps, "txt").write("\n".join([*event.table(), ""]).encode())
             case Converged(step):
                 self._converged_at = step
             case CheckpointWritten(step, files, state):
@@ -127,9 +134,12 @@ class Recorder:
 
 
 @contextmanager
-def recording(plan: Plan, run: RunFolder, warn: Warn) -> Iterator[Recorder]:
-    """Claim the run for the length of the block, and give it the status that the block's end calls for."""
-    experiment = plan.experiment
+def recording(plan: Plan, run: RunFolder, warn: Warn, since: float | None = None) -> Iterator[Recorder]:
+    """Claim the run for the length of the block, and give it the status that the block's end calls for.
+
+    `since` is the time on the monotonic clock from which the start-up counts.
+    """
+    experiment, since = plan.experiment, since or time.monotonic()
     with run.claim.held(str(run)) as tenure:
         if run.last_attempt():
             note_hard_kill(run)
@@ -137,7 +147,7 @@ def recording(plan: Plan, run: RunFolder, warn: Warn) -> Iterator[Recorder]:
         run.experiment_file.write(yaml12.dump(pinned(experiment, plan.start).public()).encode())
         _keep_what_the_weights_need(plan, run)
         run.update(status="running", max_steps=plan.steps, **provenance(experiment))
-        recorder = Recorder(plan, run, tenure, warn)
+        recorder = Recorder(plan, run, tenure, warn, since)
         try:
             yield recorder
         except Exception as error:

@@ -7,6 +7,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from raytrain.config.plan import Plan
+from raytrain.core.events import Profiled
 from raytrain.core.text import counted
 from raytrain.runs.folder import RunFolder
 from raytrain.terminal.messages import MessageView
@@ -57,6 +58,13 @@ class TerminalView(MessageView):
         if "val/loss" in values:
             measured = "  ".join(f"{name} {value:.4f}" for name, value in values.items() if name.startswith("val/"))
             self._output.line(f"step {step}/{self._steps}  {measured}")
+
+    def profiled(self, run: RunFolder, profile: Profiled) -> None:
+        trace = run.profile_file(profile.rank, profile.steps, "json.gz")
+        self._output.labelled(
+            "Profile", f"rank {profile.rank}, steps {profile.steps[0]} to {profile.steps[-1]}: {trace}"
+        )
+        self._output.line("\n".join(profile.table()))
 
     def _progress(self, step: int, values: dict[str, float]) -> str:
         unit, short = ("tokens", "tok") if "perf/tokens_per_s" in values else ("samples", "samples")

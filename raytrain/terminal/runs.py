@@ -8,6 +8,7 @@ from raytrain.core.text import counted
 from raytrain.runs.overview import Details, Failure, Row
 from raytrain.terminal.curve import curve
 from raytrain.terminal.output import Output, aligned
+from raytrain.terminal.summary import time_rows
 
 _WIDEST_CURVE = 60
 _ATTEMPTS_SHOWN = 5
@@ -50,6 +51,8 @@ def show_details(details: Details, output: Output) -> None:
         if steps
         else "no checkpoint",
     )
+    for label, text in time_rows(result):
+        output.labelled(label, text)
     _show_attempts(details, output)
     if result.mlflow_run_id:
         output.labelled("MLflow", result.mlflow_run_id)

@@ -14,6 +14,7 @@ from raytrain.runs.folder import Result
 from raytrain.runs.trackers.mlflow import default_tracking_uri, tracking_uri
 
 Rows = Iterator[tuple[str, str]]
+_PURPOSES = {"startup": "start-up", "data": "waiting for data"}
 
 
 def plan_rows(plan: Plan) -> Rows:
@@ -59,6 +60,7 @@ def plan_rows(plan: Plan) -> Rows:
         performance.activation_checkpointing != "none"
     )
     savings += ["optimizer on the host"] * performance.offload
+    savings += ["fused loss"] * bool(plan.fused_head) + ["CUDA graphs"] * plan.cuda_graphs
     reason = f" ({plan.compile_reason})" if plan.compile_reason else ""
     yield "Compute", ", ".join([plan.precision, *savings, f"{'compiled' if plan.compile else 'not compiled'}{reason}"])
 
@@ -85,9 +87,17 @@ def result_rows(result: Result, experiment: Experiment) -> Rows:
     ]
     yield result.status.capitalize(), ", ".join([f"{result.run} at step {result.step:,}", *losses])
     if result.mean_step_time_s:
-        yield "Speed", f"{result.mean_step_time_s:.3g} s a step on average, the first left out"
+        mfu = f"; last MFU {share:.1%}" if (share := result.metrics.get("perf/mfu")) else ""
+        yield "Speed", f"{result.mean_step_time_s:.3g} s a step on average, the first left out{mfu}"
+    yield from time_rows(result)
     yield "Folder", result.path
     yield from tracker_rows(result, experiment)
+
+
+def time_rows(result: Result) -> Rows:
+    if total := sum(result.time_s.values()):
+        parts = [f"{_PURPOSES.get(name, name)} {seconds:,.1f} s" for name, seconds in result.time_s.items()]
+        yield "Time", f"{total:,.1f} s: {', '.join(parts)}"
 
 
 def tracker_rows(result: Result, experiment: Experiment) -> Rows:

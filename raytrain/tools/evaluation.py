@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from raytrain.config.schema.base import UserCode
 from raytrain.config.schema.data import Files, Origin
 from raytrain.config.schema.experiment import Experiment
 from raytrain.core import devices
@@ -18,6 +19,9 @@ from raytrain.data.sources import open_source
 from raytrain.data.tokenizing import Means
 from raytrain.engine.losses import build_loss
 from raytrain.engine.measures import Measures
+from raytrain.engine.scoring import FusedOutput, WholeOutput
+from raytrain.parallel.executor import running
+from raytrain.parallel.fused_head import FusedHead
 from raytrain.runs.folder import RunFolder
 from raytrain.tools.trained import Trained
 
@@ -76,12 +80,15 @@ def _measure(
     assert attempt
     precision = experiment.performance.precision
     precision = attempt["choices"]["performance.precision"] if precision == "auto" else precision
-    measures = Measures(experiment, build_loss(experiment.loss, device), device, None)
+    wants_logits = isinstance(experiment.loss, UserCode) or experiment.eval.metrics or precision == "fp16"
+    layer = None if wants_logits or not experiment.performance.fused_loss else trained.description.get("fused_head")
+    head = FusedHead(blueprint.module.get_submodule(layer)) if layer else None
+    measures = Measures(experiment, FusedOutput() if head else WholeOutput(build_loss(experiment.loss, device)), device)
     with progress as on_done:
         for number in range(batches.val_batches):
             for microbatch in batches.val(number).to(device).split(attempt["choices"]["parallel.micro_batch_size"]):
                 adapted = blueprint.adapt(microbatch)
-                with devices.autocast(device, precision):
+                with running(device, precision, head, adapted):
                     output = blueprint.module(*adapted.args, **adapted.kwargs)
                 measures.add(output, microbatch.target)
             on_done(1)

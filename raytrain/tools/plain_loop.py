@@ -10,7 +10,6 @@ from raytrain.config.plan import Plan
 from raytrain.core import devices
 from raytrain.core.batch import IGNORE, has_labels
 from raytrain.core.errors import InputError
-from raytrain.core.module_tensors import ModuleTensors
 from raytrain.data.batches import Batches
 from raytrain.data.sources import open_source
 from raytrain.engine.losses import build_loss
@@ -44,7 +43,7 @@ def train_plainly(plan: Plan, steps: int, nudge: float = 0.0) -> Trajectory:
     batches = Batches(open_source(experiment, plan.data), experiment)
     loss_function = build_loss(experiment.loss, device)
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    optimizer = build_optimizer(experiment.optimizer, trained, ModuleTensors(model))
+    optimizer = build_optimizer(experiment.optimizer, trained, model)
     schedule = build_schedule(experiment.lr_scheduler, optimizer, plan.steps)
     trajectory.initial = _on_host(dict(model.named_parameters()))
 

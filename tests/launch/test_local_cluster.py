@@ -40,7 +40,7 @@ def test_two_by_two_matches_from_another_folder_with_spaces_in_every_path():
     assert_matches(outcome_of(result), run_reference(experiment()))
     lines = done.stderr.splitlines()
     expected = ["Model", "Data", "Train", "Layout", "stage", "Compute", "starting", "Run", "step", "Finished", "Speed"]
-    assert {line.split()[0] for line in lines} == {*expected, "Folder", "MLflow"}
+    assert {line.split()[0] for line in lines} == {*expected, "Time", "Folder", "MLflow"}
     log = Path(result["path"], "logs/rank-3.log").read_text()
     assert all("[rank 3 data 1 pipeline 1" in line for line in log.splitlines())
     assert log.count(f"read relative {Path.home()}") == 1

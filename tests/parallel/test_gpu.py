@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import raytrain
+from tests.parallel.test_any_model import RAGGED
 from tests.parallel.test_parity import LAYOUTS
 from tests.support.chats import on_chats, tiny_pretrained
 from tests.support.experiments import experiment, own, regression
@@ -15,6 +16,7 @@ from tests.support.ranks import RankError, train_on_ranks
 from tests.support.reference import assert_matches, run_reference
 
 ON_GPUS = "scaling.use_gpu=true"
+REPLAYED = [ON_GPUS, "scaling.num_workers=1", "performance.cuda_graphs=true"]
 
 
 def workers(text):
@@ -82,6 +84,34 @@ def test_memory_savers_match_on_a_gpu(setting):
 def test_fp16_agrees_to_its_rounding():
     half = experiment(ON_GPUS, "scaling.num_workers=1", "performance.precision=fp16")
     assert train_on_ranks(half).series("train/loss")[0] == pytest.approx(run_reference(half).losses[0], rel=2**-10)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("setting", ["parallel.micro_batch_size=2", "performance.fused_loss=true"])
+def test_replayed_steps_match(setting):
+    assert check(*REPLAYED, setting, "train.max_grad_norm=0.1", "eval.every=2", "checkpoint.every=1").plan.cuda_graphs
+
+
+@pytest.mark.gpu
+def test_other_shapes_run_between_replays():
+    check(*REPLAYED, "train.max_steps=15", data=RAGGED)
+
+
+@pytest.mark.gpu
+def test_replays_draw_the_dropout_masks_of_ordinary_steps():
+    replayed, ordinary = (
+        train_on_ranks(experiment(*REPLAYED, "model.dropout=0.3", f"performance.cuda_graphs={wanted}")).weights()
+        for wanted in ("true", "false")
+    )
+    torch.testing.assert_close(replayed, ordinary, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.gpu
+def test_all_that_speeds_a_step_up_matches_together():
+    task = experiment(*REPLAYED, "performance.compile=true", "performance.fused_loss=true", profile={"skip": 2})
+    outcome = train_on_ranks(task, compile_backend=None)
+    assert_matches(outcome, run_reference(task))
+    assert b"gemm" in outcome.run.profile_file(0, range(3, 6), "txt").read()
 
 
 @pytest.mark.parametrize("text", [pytest.param(text, marks=pytest.mark.gpu(count=workers(text))) for text in LAYOUTS])

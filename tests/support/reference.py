@@ -35,13 +35,17 @@ def mean_cross_entropy(output, labels):
     return F.cross_entropy(logits.flatten(0, -2), labels.flatten())
 
 
-def run_reference(experiment, mean_loss=mean_cross_entropy):
-    """Needs `shuffle: false`, SGD and a constant rate. Only the model and its initial weights are raytrain's."""
+def run_reference(experiment, mean_loss=mean_cross_entropy, make_optimizer=None):
+    """Needs `shuffle: false` and a constant rate. The default optimizer is SGD.
+
+    Only the model and its initial weights are raytrain's.
+    """
     model, size = initial_model(experiment), experiment.train.global_batch_size
     data = named(experiment.data.type)(**experiment.data.args)
     rows, val_rows = (data["train"], data["val"]) if isinstance(data, dict) else (data, [])
     collate = named(experiment.data.collate) if experiment.data.collate else torch.utils.data.default_collate
-    optimizer = torch.optim.SGD(model.parameters(), experiment.optimizer.lr, experiment.optimizer.momentum)
+    rate, momentum = experiment.optimizer.lr, experiment.optimizer.momentum
+    optimizer = make_optimizer(model) if make_optimizer else torch.optim.SGD(model.parameters(), rate, momentum)
 
     def loss_of(samples):
         batch = collate(samples)
@@ -54,7 +58,7 @@ def run_reference(experiment, mean_loss=mean_cross_entropy):
 
     reference = Reference()
     for step in range(experiment.train.max_steps):
-        optimizer.zero_grad()
+        model.zero_grad()
         loss = loss_of([rows[index % len(rows)] for index in range(step * size, (step + 1) * size)])
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), experiment.train.max_grad_norm or float("inf"))

@@ -168,3 +168,11 @@ class DropsTokens(nn.Embedding):
 
 def unsteady_sequence():
     return nn.Sequential(DropsTokens(101, WIDTH), nn.Linear(WIDTH, 101), nn.AdaptiveAvgPool2d((17, 101)))
+
+
+class Pooling(Stack):
+    """Each token sees the later ones too."""
+
+    def forward(self, input_ids):
+        x = self.embed(input_ids)
+        return self.head(x + x.mean(1, keepdim=True))

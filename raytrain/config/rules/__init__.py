@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from raytrain.config.rules import data, layout, learning
+from raytrain.config.rules import data, layout, learning, speed
 from raytrain.config.rules.base import Conflict, Conflicts, Rules
 
 __all__ = ["Conflict", "conflicts", "workable_counts"]
@@ -17,6 +17,7 @@ __all__ = ["Conflict", "conflicts", "workable_counts"]
 def conflicts(sections: Mapping[str, Any]) -> Conflicts:
     yield from _broken(data.rules, sections)
     yield from _broken(learning.rules, sections)
+    yield from _broken(speed.rules, sections)
     stated = sections["scaling"].num_workers if "scaling" in sections else None
     if not isinstance(stated, list):
         yield from _broken(layout.rules, sections)

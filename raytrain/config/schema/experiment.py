@@ -19,7 +19,17 @@ from raytrain.config.schema.learning import (
     Train,
 )
 from raytrain.config.schema.model import Model
-from raytrain.config.schema.running import Checkpoint, Eval, Logging, Parallel, Performance, Sample, Scaling, Tracking
+from raytrain.config.schema.running import (
+    Checkpoint,
+    Eval,
+    Logging,
+    Parallel,
+    Performance,
+    Profile,
+    Sample,
+    Scaling,
+    Tracking,
+)
 from raytrain.config.schema.sweep import Sweep
 from raytrain.config.tree import KeyPath, Node, escaped
 from raytrain.core.secrets import masked, redact
@@ -82,6 +92,8 @@ class Experiment(Section):
     """When the training state is saved."""
     logging: Logging = Field(default_factory=Logging)
     """When metrics are recorded."""
+    profile: Profile | None = None
+    """Run PyTorch's profiler over a few steps. `{}` takes the defaults."""
     sample: Sample | None = None
     """Print text written by the trained model. It needs data with a tokenizer."""
     callbacks: list[UserCode] = Field(default_factory=list)

@@ -76,6 +76,15 @@ class Adam(Moments):
     """Selects this optimizer."""
 
 
+class Muon(Moments):
+    """Orthogonalized momentum for the hidden layers' matrices, and AdamW for all other weights."""
+
+    type: Literal["muon"] = "muon"
+    """Selects this optimizer."""
+    momentum: Fraction = 0.95
+    """Decay rate of the matrices' velocity. `betas` and `eps` are for the other weights."""
+
+
 class Sgd(Descent):
     """Stochastic gradient descent."""
 
@@ -88,6 +97,7 @@ class Sgd(Descent):
 Optimizer = Annotated[
     Annotated[AdamW, tagged("adamw")]
     | Annotated[Adam, tagged("adam")]
+    | Annotated[Muon, tagged("muon")]
     | Annotated[Sgd, tagged("sgd")]
     | Annotated[UserCode, tagged(USER_CODE)],
     by_type("adamw"),

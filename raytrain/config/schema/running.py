@@ -21,6 +21,7 @@ WorkerRange = Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(min_le
 Wait = Duration | Annotated[float, Field(gt=0, le=1e6)]
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"]
 Precision = Literal["fp32", "bf16", "fp16"]
+CompileLog = Literal["graphs", "guards", "breaks", "recompiles", "code"]
 TensorStyle = Literal["column", "row", "embedding", "logits", "column_gather", "row_split", "input", "partial"]
 
 
@@ -37,7 +38,7 @@ class Parallel(Section):
     sequence: bool | Auto = False
     """Between those layers, give each `tensor` worker a part of the sequence. `auto`: `false`."""
     sequence_dim: Annotated[int, Field(ge=0, le=7)] = 1
-    """The axis of your own model's activations that `sequence` splits."""
+    """The axis of your own model's activations that `sequence` splits, and `dynamic_shapes: sequence` marks."""
     pipeline: Degree | Auto = 1
     """Workers that each hold some of the model's layers. `auto`: those that `data` leaves."""
     schedule: Schedule | Auto = "1f1b"
@@ -69,6 +70,19 @@ class Performance(Section):
     """The type of the arithmetic. Weights stay in fp32, and `fp16` scales the loss. `auto`: bf16 where it is fast."""
     compile: bool | Auto = "auto"
     """Use `torch.compile`. `auto`: if there is a compiler and the run is long enough to repay it."""
+    dynamic_shapes: Literal["auto", "sequence", "all", "none"] = "auto"
+    """The sizes that compiled code leaves open. `auto`: those that have been seen to change, which costs a second
+    compilation. `sequence`: the length, from the start. `none`: each shape is compiled by itself."""
+    length_buckets: Degree | Annotated[list[Degree], Field(min_length=1)] | None = None
+    """Pad each training batch to the next of these lengths, or to the next multiple of a number."""
+    compile_logs: bool | list[CompileLog] = False
+    """What the compiler writes to `logs/compile-rank-<r>.log` in the run's folder. `true`: all of it."""
+    fused_loss: bool | Auto = "auto"
+    """Compute the output layer and the cross-entropy together, without ever holding all logits. `auto`: where the
+    model allows it, and a microbatch has millions of logits."""
+    cuda_graphs: bool | Auto = "auto"
+    """Record the forward and backward pass once, and replay them. `auto`: for short steps of one shape, of a built-in
+    model on a single GPU."""
     activation_checkpointing: Literal["none", "selective", "full"] = "none"
     """Recompute activations in the backward pass: all of each block's, or all but its matrix products and attention."""
     offload: bool = False
@@ -125,6 +139,23 @@ class Checkpoint(Section):
 class Logging(Section):
     every: Count = 10
     """Steps between lines of metrics. The first and last step, evaluations and checkpoints have one too."""
+
+
+class Profile(Section):
+    skip: Annotated[int, Field(ge=0)] = 5
+    """Steps that warm up and compile first, each time that the workers start."""
+    steps: Annotated[int, Field(ge=1, le=100)] = 3
+    """Steps to record."""
+    ranks: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)] | Literal["all"] = Field(default=[0])
+    """The ranks that record."""
+    top: Count = 15
+    """How many operators the table lists."""
+    shapes: bool = False
+    """Put the shapes of each operator's inputs in the trace."""
+    memory: bool = False
+    """Put allocations in the trace."""
+    stacks: bool = False
+    """Put Python's calls in the trace, which slows the steps."""
 
 
 class Sample(Section):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raytrain.core import devices
 from raytrain.parallel.linear import multiply
 
 
@@ -20,9 +21,7 @@ class DeferredGradients:
     def multiply(self, x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
         if not (torch.is_grad_enabled() and weight.requires_grad and isinstance(weight, nn.Parameter)):
             return multiply(x, weight, transposed)
-        kind = x.device.type
-        x = x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
-        return _Product.apply(x, weight, transposed, self._pending.append)
+        return _Product.apply(x.to(devices.compute_dtype(x)), weight, transposed, self._pending.append)
 
     def take(self) -> Callable[[], None]:
         """The work that the last backward pass has put off."""

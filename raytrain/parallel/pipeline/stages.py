@@ -12,7 +12,7 @@ from raytrain.config.plan import Pipeline
 from raytrain.core.batch import Batch, map_leaves
 from raytrain.core.blueprint import Blueprint
 from raytrain.core.errors import InputError
-from raytrain.parallel.executor import Autocast, Score
+from raytrain.parallel.executor import Score, Setting
 from raytrain.parallel.pipeline.program import Program, Segment
 from raytrain.parallel.pipeline.tracing import Tracer
 
@@ -27,14 +27,14 @@ class StageModule(nn.Module):
     microbatches: Sequence[Batch]
     score: Score
 
-    def __init__(self, index: int, pipeline: Pipeline, model: nn.Module, run: Run, autocast: Autocast) -> None:
+    def __init__(self, index: int, pipeline: Pipeline, model: nn.Module, run: Run, setting: Setting) -> None:
         super().__init__()
         self.index, self.is_last = index, index == len(pipeline.stages) - 1
         self.parts = nn.ModuleList(map(model.get_submodule, pipeline.stages[index].modules))
         self.number: int | None = None
         """The microbatch that the next call is for. None for the trial run with which torch learns the shapes."""
         self.sent_shapes: list[list[int]] = []
-        self._run, self._autocast = run, autocast
+        self._run, self._setting = run, setting
 
     def forward(self, *received: Tensor) -> Tensor | tuple[Tensor, ...]:
         if self.number is None:
@@ -42,7 +42,7 @@ class StageModule(nn.Module):
                 tensor.data.zero_()  # the trial's inputs are uninitialised, and some may serve as indices
         number = self.number or 0
         # Copies, since what was received is a leaf in a buffer that is used again, and the model may work in place.
-        with self._autocast():
+        with self._setting(self.microbatches[number]):
             output = self._run(self.index, [tensor.clone() for tensor in received], self.microbatches[number])
         if self.is_last:
             return self.score(number, output)

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import fake_tensor  # the only way to run without memory on a real device, under autocast
 from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from raytrain.core.batch import Batch, map_leaves, map_tensors, tensors_in
 from raytrain.core.errors import InputError, model_line
@@ -42,6 +42,11 @@ _PLAIN = (
     torch.device,
 )
 _PLAIN += (torch.layout, torch.memory_format, slice)  # type: ignore[assignment]
+_UNCOUNTED = {
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: lambda query, key, value, *_, **__: sdpa_flop_count(
+        query, key, value
+    )
+}
 _INSTEAD = "Move that into a block, make the model an nn.Sequential, or use parallel.shard in place of a pipeline."
 
 
@@ -72,7 +77,7 @@ class Tracer:
         for twin, real in zip(self._twin.modules(), self._model.modules(), strict=True):
             twin.training = real.training
         args, kwargs = map_tensors(self._fake, (batch.args, batch.kwargs))
-        counter = FlopCounterMode(display=False) if count_flops else None
+        counter = FlopCounterMode(display=False, custom_mapping=_UNCOUNTED) if count_flops else None
         recorder = self._recorder = _Recorder(tensors_in((args, kwargs)), self._attributes, self._device, counter)
         with _explained(), self._fake_mode, counter or nullcontext(), recorder:
             recorder.finish(self._twin(*args, **kwargs))

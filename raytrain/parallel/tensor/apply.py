@@ -34,6 +34,8 @@ class TensorParallel:
         }
         self.logits: layers.SplitLogits | None = None
         """Set if the model's logits stay split."""
+        self.columns: dict[str, layers.SplitLogits] = {}
+        """How the features of each layer that could end the model are shared out."""
 
     def apply(
         self, multiply: Multiply, sequence_dim: int, runs: Sequence[Sequence[str]], stage_starts: set[str]
@@ -88,8 +90,10 @@ class TensorParallel:
         else:
             layer.padding_idx = layer.padding_idx - own.start if layer.padding_idx in own else None
             layer.forward = layers.Embedding(layer.forward, own, stream)
+        if style in ("logits", "column_gather"):
+            self.columns[name] = layers.SplitLogits(size, self._axis)
         if style == "logits":
-            self.logits = layers.SplitLogits(own, self._axis)
+            self.logits = self.columns[name]
 
     def _runs_of_blocks(self, runs: Sequence[Sequence[str]], stage_starts: set[str]) -> list[list[str]]:
         """The sequence stays split from one block to the next only where nothing else can read it in between."""

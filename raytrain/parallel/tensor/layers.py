@@ -119,12 +119,13 @@ class Embedding:
 class SplitLogits:
     """Each rank has the logits of some classes. The ranks exchange two numbers for each token."""
 
-    def __init__(self, own: range, axis: Axis) -> None:
-        self._own, self._axis = own, axis
+    def __init__(self, classes: int, axis: Axis) -> None:
+        self.own, self.axis = own_range(classes, axis), axis
+        self.widest = -(-classes // axis.size)
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Unreduced."""
-        logits, own = logits.float(), self._own
+        logits, own = logits.float(), self.own
         is_own = (labels >= own.start) & (labels < own.stop)
         picked = logits.gather(-1, (labels - own.start).where(is_own, 0).unsqueeze(-1)).squeeze(-1).where(is_own, 0)
         each_rank = self._of_each_rank(logits.logsumexp(-1), picked)
@@ -132,8 +133,8 @@ class SplitLogits:
 
     def argmax(self, logits: Tensor) -> Tensor:
         largest, place = logits.max(-1)
-        each_rank = self._of_each_rank(largest.double(), (place + self._own.start).double())
+        each_rank = self._of_each_rank(largest.double(), (place + self.own.start).double())
         return each_rank[:, 1].gather(0, each_rank[:, 0].argmax(0, keepdim=True))[0].long()
 
     def _of_each_rank(self, *numbers: Tensor) -> Tensor:
-        return collectives.split_to_whole(torch.stack(numbers).unsqueeze(0), self._axis, 0)
+        return collectives.split_to_whole(torch.stack(numbers).unsqueeze(0), self.axis, 0)

@@ -127,9 +127,14 @@ class MlflowTracker:
         if self._run.sweep:
             self._client.set_tag(self._id, "raytrain.reason", _as_text(self._run.reason() or "It took the last step."))
         for file in [*filter(Location.exists, [self._run.best_file]), *self._run.plots.children()]:
-            with tempfile.TemporaryDirectory() as folder:
-                Path(folder, file.name).write_bytes(file.read())
-                self._client.log_artifact(self._id, Path(folder, file.name))
+            self._upload(file)
+        for file in self._run.profiles.children():
+            self._upload(file, self._run.profiles.name)
+
+    def _upload(self, file: Location, into: str | None = None) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, file.name).write_bytes(file.read())
+            self._client.log_artifact(self._id, Path(folder, file.name), into)
 
     def _holds(self, key: str, step: int) -> bool:
         """A metric's history is fetched only for steps that are taken again: it may be long."""

@@ -13,9 +13,10 @@ def first_step(arguments: list[str]) -> float:
     import ray.train.torch
 
     import raytrain
-    from benchmarks.plain_loop import steps
+    from benchmarks.peers.common import Setup
+    from benchmarks.peers.ddp import steps
 
-    next(steps(raytrain.load(*arguments), ray.train.torch.get_device())).item()
+    next(steps(Setup(raytrain.load(*arguments), "eager", ray.train.torch.get_device()))).item()
     return time.time()
 
 

@@ -1,7 +1,7 @@
 """A sweep as one would write it by hand: a `Tuner` whose trials each fit a `TorchTrainer`.
 
 It keeps no checkpoints and feeds no tracker, and prints each trial's steps and their time.
-Usage: python -m benchmarks.bare_tuner WORKLOAD.yaml
+Usage: python -m benchmarks.peers.bare_tuner WORKLOAD.yaml
 """
 
 import glob
@@ -20,7 +20,7 @@ def train(config: dict) -> None:
     import ray.train.torch
     import torch
 
-    from benchmarks.plain_loop import WithLoss
+    from benchmarks.peers.ddp import WithLoss
     from raytrain.models.gpt import GptModel
 
     experiment, world = config["experiment"], ray.train.get_context().get_world_size()

@@ -1,0 +1,2 @@
+extends: small.yaml
+parallel: {tensor: 2}

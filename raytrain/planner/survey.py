@@ -1,0 +1,66 @@
+"""What a model's forward pass costs, and which layer ends it. Where its class does not tell, a trace does."""
+
+import io
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from raytrain.config.plan import Arithmetic
+from raytrain.core.batch import Batch, has_labels
+from raytrain.core.blueprint import Blueprint
+from raytrain.core.quiet import environment
+from raytrain.parallel.pipeline.program import Program
+from raytrain.parallel.pipeline.tracing import Tracer
+
+
+class Survey:
+    def __init__(self, blueprint: Blueprint, example: Callable[[], Batch]) -> None:
+        self.blueprint, self._module, self._example = blueprint, blueprint.module, example
+
+    def arithmetic(self) -> Arithmetic:
+        """The backward pass costs one forward pass for the activations, and one for the weights that are trained."""
+        weights = list(self._module.parameters())
+        passes = 2 + sum(w.numel() for w in weights if w.requires_grad) / max(sum(w.numel() for w in weights), 1)
+        if not self.blueprint.attention_width and self._trace:
+            batch, program = self._trace
+            return Arithmetic(passes * sum(step.flops for step in program.steps) / (batch.tokens() or batch.size), 0)
+        layers = [layer for layer in self._module.modules() if not isinstance(layer, nn.Embedding)]
+        multiplied = sum(w.numel() for layer in layers for w in layer.parameters(recurse=False) if w.ndim > 1)
+        return Arithmetic(passes * 2 * multiplied, 3 * 4 * self.blueprint.attention_width)
+
+    @cached_property
+    def most_classes(self) -> int:
+        return max((layer.out_features for layer in self._module.modules() if isinstance(layer, nn.Linear)), default=0)
+
+    def output_layer(self) -> str | None:
+        """The plain linear layer whose result the model returns as it is, with one row for each label."""
+        name = "head" if self.blueprint.is_built_in else self._traced_output_layer()
+        return name if name and type(self._module.get_submodule(name)) is nn.Linear else None
+
+    def _traced_output_layer(self) -> str | None:
+        if not self._trace:
+            return None
+        batch, program = self._trace
+        *steps, returning = program.steps
+        output = returning.arguments[0][0]
+        logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
+        last = next((step for step in steps if step.results == (logits,)), None)
+        if not last or not isinstance(last.target, str) or not (last.with_grad and last.with_autocast):
+            return None
+        is_only_use = not any(logits in step.reads or step.target == last.target for step in steps if step is not last)
+        return last.target if is_only_use and has_labels(batch.target) else None
+
+    @cached_property
+    def _trace(self) -> tuple[Batch, Program] | None:
+        """None if anything goes wrong: the model can be trained without, and the workers explain a real fault."""
+        module, blocks = self._module, self.blueprint.blocks
+        leaves = [name for name, layer in module.named_modules() if name and not any(layer.children())]
+        try:
+            with redirect_stdout(io.StringIO()), environment({"PYTHONBREAKPOINT": "0"}):
+                batch = self.blueprint.adapt(self._example())
+                return batch, Tracer(module, [*blocks, *leaves], torch.device("cpu")).trace(batch, count_flops=True)
+        except (Exception, SystemExit):
+            return None

@@ -1,0 +1,136 @@
+"""The output layer and the loss as one operation."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import raytrain
+from raytrain.core import devices
+from raytrain.core.batch import tensors_in
+from raytrain.parallel.fused_head import FusedHead, chunk_size
+from tests.parallel.test_any_model import MASKED, hf, planned
+from tests.parallel.test_parity import EVERYTHING, ONE_AXIS
+from tests.support.experiments import HF_GPT2, HF_LLAMA, LLAMA, experiment, own, own_model
+from tests.support.parity import check, layout
+from tests.support.ranks import plan_of, train_on_ranks
+from tests.support.reference import run_reference
+
+FUSED = "performance.fused_loss=true"
+
+
+def scores(head, layer, hidden, labels):
+    with head.scoring(labels):
+        return layer(hidden)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 2**-6)])
+@pytest.mark.parametrize("scale", [1, 300], ids=["unsure", "sure and wrong"])
+def test_many_chunks_give_what_the_whole_does(device, precision, tolerance, scale, monkeypatch):
+    monkeypatch.setattr(devices, "logits_budget", lambda gpu: 1)
+    torch.manual_seed(0)
+    layer, hidden = nn.Linear(8, 301).to(device), (scale * torch.randn(3, 333, 8, device=device)).requires_grad_()
+    labels = torch.randint(301, (3, 333), device=device).masked_fill(hidden[..., 0] > scale, -100)
+    head = FusedHead(layer)
+    with devices.autocast(hidden.device, precision):
+        logits, fused = layer(hidden), scores(head, layer, hidden, labels)[0]
+        with torch.no_grad():
+            right = scores(head, layer, hidden, labels)[1]
+    whole = F.cross_entropy(logits.float().flatten(0, 1), labels.flatten(), reduction="sum")
+
+    assert fused.item() == pytest.approx(whole.item(), rel=tolerance)
+    assert right == (logits.argmax(-1) == labels).sum()
+    inputs = hidden, layer.weight, layer.bias
+    for ours, theirs in zip(*(torch.autograd.grad(loss / 7, inputs) for loss in (fused, whole)), strict=True):
+        assert (ours - theirs).norm() <= tolerance * theirs.norm()
+
+
+@given(st.integers(1, 10**6), st.integers(1, 10**7), st.booleans())
+def test_chunks_are_aligned_and_within_the_budget(tokens, bytes_per_token, gpu):
+    size = chunk_size(tokens, bytes_per_token, gpu=gpu)
+    assert size % 16 == 0
+    assert 0 < size < min(tokens, max(devices.logits_budget(gpu) // bytes_per_token, 256)) + 16
+
+
+class Largest(TorchDispatchMode):
+    bytes = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.bytes = max([self.bytes, *(tensor.nbytes for tensor in tensors_in(result))])
+        return result
+
+
+def test_a_long_sequence_with_a_large_vocabulary_never_has_all_its_logits(monkeypatch):
+    monkeypatch.setattr(devices, "runs_ahead", lambda device: True)  # fake labels have no values to select by
+    monkeypatch.setattr(devices, "cached_numbers", lambda device: 1 << 40)
+    with FakeTensorMode(), Largest() as largest:
+        layer, labels = nn.Linear(64, 128_256, bias=False), torch.zeros(1, 8192, dtype=torch.long)
+        scores(FusedHead(layer), layer, torch.empty(1, 8192, 64, requires_grad=True), labels)[0].backward()
+    assert largest.bytes == 256 * 128_256 * 4
+
+
+@pytest.mark.parametrize("text", ["micro_batch_size=2", *ONE_AXIS, EVERYTHING])
+def test_every_layout_matches(text):
+    assert check(*layout(text), FUSED, "data.args.empty=[0, 1, 2, 3]").plan.fused_head == "head"
+
+
+def test_it_matches_untied_recomputed_and_compiled():
+    more = ["model.tie_embeddings=false", "performance.activation_checkpointing=full", "performance.compile=true"]
+    check(*layout("data=2 shard=true"), *LLAMA, FUSED, *more)
+
+
+@pytest.mark.parametrize(
+    ("model", "text"),
+    [(hf(HF_GPT2), "data=2 shard=true"), (hf(HF_GPT2), "pipeline=2"), (hf(HF_LLAMA), "tensor=2")],
+)
+def test_transformers_models_match(model, text):
+    assert check(*layout(text), FUSED, model=model, data=MASKED).plan.fused_head == "lm_head"
+
+
+@pytest.mark.parametrize("text", ["data=2", "tensor=2 pipeline=2"])
+def test_a_users_model_matches(text):
+    check(*planned(text), FUSED, model=own_model("Stack"))
+
+
+def test_accuracy_is_the_same_also_after_training():
+    fused, whole = (
+        train_on_ranks(experiment("parallel.tensor=2", f"performance.fused_loss={wanted}", "data.args.val=200"))
+        for wanted in ("true", "false")
+    )
+    assert fused.series("val/accuracy") == whole.series("val/accuracy") != [0]
+    later = raytrain.evaluate("experiment/1")["metrics"]
+    assert later == pytest.approx({name: whole.series(name)[-1] for name in later}, rel=1e-5)
+
+
+def test_bf16_agrees_to_its_rounding():
+    outcome = train_on_ranks(experiment("parallel.tensor=2", FUSED, "performance.precision=bf16"))
+    exact = run_reference(experiment())
+    assert outcome.series("train/loss") == pytest.approx(exact.losses, rel=2**-8)
+    assert outcome.series("train/grad_norm") == pytest.approx(exact.norms, rel=2**-6)
+
+
+def test_auto_fuses_many_logits_only():
+    assert plan_of(experiment()).fused_head is None
+    assert plan_of(experiment("model.vocab_size=50257")).fused_head == "head"
+    assert plan_of(experiment("model.vocab_size=50257", "performance.precision=fp16")).fused_head is None
+
+
+CAPPED = {"model_type": "gemma2", "num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("sections", "reason"),
+    [
+        ({"loss": {"type": own("mixed_terms")}}, "need the logits"),
+        ({"model": hf(CAPPED, vocab_size=101), "data": MASKED}, "returns untouched"),
+    ],
+)
+def test_it_is_refused_where_more_happens_to_the_logits(sections, reason):
+    with pytest.raises(raytrain.InputError, match=reason):
+        plan_of(experiment(FUSED, **sections))
