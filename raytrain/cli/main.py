@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from raytrain.cli import data, experiments, runs, trained
+from raytrain.core import garbage
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -44,4 +45,8 @@ def _options(
 
 
 def main() -> None:
-    app(prog_name="raytrain")
+    garbage.collect_rarely()
+    try:
+        app(prog_name="raytrain")
+    finally:
+        garbage.collect_as_usual(keep_existing=True)  # or the interpreter would take seconds to exit

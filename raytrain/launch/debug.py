@@ -5,6 +5,7 @@ import torch.distributed as dist
 from raytrain.config.plan import Plan
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.running import Parallel
+from raytrain.core import garbage
 from raytrain.core.errors import RaytrainError
 from raytrain.core.events import Link
 from raytrain.core.quiet import environment, loopback_interface
@@ -30,6 +31,7 @@ def on_one_rank(experiment: Experiment) -> Experiment:
 
 
 def run_in_process(work: Work, plan: Plan, run: RunFolder, link: Link) -> None:
+    garbage.collect_as_usual(keep_existing=False)
     with environment({"GLOO_SOCKET_IFNAME": loopback_interface()}):
         dist.init_process_group(plan.workers.backend, store=dist.HashStore(), rank=0, world_size=1)
         try:

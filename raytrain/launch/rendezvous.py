@@ -35,6 +35,12 @@ class _FileBackend(Backend):
         ray.get(
             [worker_group.execute_single_async(rank, _join, backend_config, file, rank, size) for rank in range(size)]
         )
+        # Not waited for: the controller now starts one more actor, and the workers would be idle.
+        worker_group.execute_async(_import_engine)
+
+
+def _import_engine() -> None:
+    import raytrain.engine.loop  # noqa: F401
 
 
 def _join(config: FileRendezvous, file: str, rank: int, size: int) -> None:

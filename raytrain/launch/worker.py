@@ -10,7 +10,7 @@ import ray.train.torch
 import torch.distributed as dist
 
 from raytrain.config.plan import Plan
-from raytrain.core import devices
+from raytrain.core import devices, garbage
 from raytrain.core.errors import InputError
 from raytrain.core.events import Caution, Link, Placed
 from raytrain.core.storage import Location
@@ -32,6 +32,7 @@ def run_rank(work: Work, plan: Plan, run: RunFolder, mailbox: Any, marker: Locat
     rank = context.get_world_rank()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(plan.degrees.workers), LOCAL_RANK=str(context.get_local_rank()))
     devices.occupy(ray.train.torch.get_device(), plan.workers.threads)
+    garbage.collect_as_usual(keep_existing=True)
     try:
         _check_shared(marker, run)
         with (
