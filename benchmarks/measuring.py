@@ -13,6 +13,7 @@ from pathlib import Path
 WORKLOADS = Path(__file__).parent / "workloads"
 RESULTS = Path(__file__).parent / "results"
 TIMEOUT_S = 1200
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check would leave CUDA unusable after a fork
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["torch._inductor.compile_fx", "transformers.trainer", "raytrain.launch.submit"])
 

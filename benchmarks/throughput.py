@@ -27,7 +27,7 @@ from raytrain.planner.resources import this_machine
 PEERS = {"small": ["trainer", "ddp"], "wide": ["trainer", "ddp"], "124m": ["trainer", "ddp"]}
 FOR_GPUS = {"124m-long": ["trainer", "ddp"]}
 FOR_TWO_WORKERS = {"two-stages": ["pipeline"], "two-tensor-ranks": ["tensor"]}
-SECONDS_MEASURED, SHORTEST_STEP_S = {"cpu": 8, "cuda": 1}, 0.004
+SECONDS_MEASURED, SHORTEST_STEP_S = {"cpu": 8, "cuda": 1}, 0.003
 Sample = dict[str, float]
 
 

@@ -112,7 +112,7 @@ def _synthetic_source(config: SyntheticData, seed: int) -> Source:
     return Source(
         train=[RandomTokens(config, derive_seed(seed, "train tokens"), config.samples)],
         val=RandomTokens(config, derive_seed(seed, "val tokens"), config.val_samples),
-        length_at=length_at,
+        length_at=length_at if config.min_seq_len else None,
     )
 
 

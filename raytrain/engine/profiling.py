@@ -30,6 +30,7 @@ class Profiling:
 
     def on_step_start(self, training: Training) -> None:
         config = self._config
+        training.reports |= training.step in self._window[-1:]  # so that writing the trace counts in no step's time
         if training.step == self._window.start and (config.ranks == "all" or training.rank in config.ranks):
             devices.wait_for(training.mesh.device)
             self._profiler = profiler.profile(

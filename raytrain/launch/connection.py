@@ -27,7 +27,6 @@ _LEAN = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_prestart_worker_first_driver": "0",  # Ray Train's actors have an environment of their own, and cannot use them
     "RAY_preload_python_modules": "raytrain.launch.preload",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # which is how long it may take to notice the end
 }
 _NO_CHATTER: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
 

@@ -20,7 +20,7 @@ from raytrain.launch.mailbox import Stall
 
 log = logging.getLogger(__name__)
 
-_RANK_0_CALLS_EVERY_S, _OTHERS_CALL_EVERY_S = 0.25, 2.0
+_RANK_0_CALLS_EVERY_S, _OTHERS_CALL_EVERY_S = 0.5, 2.0
 _VERDICT_EVERY_S = 0.02
 # A rank that waits for the others does so in a collective call, in a backward pass, or on reading a GPU's result.
 _WAITING_PLACES = re.compile(r"/torch/(distributed|autograd|nn/parallel)/|/raytrain/(parallel|engine)/")

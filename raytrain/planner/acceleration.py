@@ -17,8 +17,8 @@ from raytrain.planner.survey import Survey
 _COMPILING_PAYS_AFTER_S = 300
 """Compiling takes about half a minute and saves a tenth of the time or more."""
 _MANY_LOGITS, _MANY_CLASSES = 1 << 22, 1024
-_LAUNCH_BOUND_STEP_S = 0.1
-"""In a longer step the GPU is not kept waiting, and a graph would only hold memory."""
+_LAUNCH_BOUND_S, _MOST_MICROBATCHES_RECORDED = 0.3, 64
+"""A microbatch that takes longer does not keep the GPU waiting, and a graph would only hold memory."""
 
 
 def choose_compile(
@@ -90,6 +90,7 @@ def choose_cuda_graphs(
     gpu: bool,
     precision: str,
     step_seconds: float,
+    microbatches: int,
 ) -> bool:
     def obstacles() -> Iterator[str]:
         if workers > 1 or not gpu:
@@ -105,7 +106,8 @@ def choose_cuda_graphs(
     has_one_shape = not isinstance(experiment.data, UserCode) and data.longest_sample == data.tokens_per_sample
     if wanted is False or _is_ruled_out(experiment, "cuda_graphs", obstacles()):
         return False
-    return wanted is True or (has_one_shape and step_seconds < _LAUNCH_BOUND_STEP_S)
+    pays = step_seconds / microbatches < _LAUNCH_BOUND_S and microbatches <= _MOST_MICROBATCHES_RECORDED
+    return wanted is True or (has_one_shape and pays)
 
 
 def _is_ruled_out(experiment: Experiment, key: str, obstacles: Iterator[str]) -> bool:

@@ -96,6 +96,8 @@ def make_plan(
     compile_, compile_reason = choose_compile(experiment, layout, hardware, step_seconds * steps if survey else None)
     tokens = micro_batch_size * max(data.longest_sample, 1)
     fused_head = choose_fused_head(experiment, survey, tensor, pipeline, precision, tokens)
+    microbatches = batch // layout.data // micro_batch_size
+    cuda_graphs = choose_cuda_graphs(experiment, data, blueprint, count, gpu, precision, step_seconds, microbatches)
 
     loader_processes = experiment.data.workers
     if loader_processes == "auto":
@@ -115,7 +117,7 @@ def make_plan(
         compile=compile_,
         compile_reason=compile_reason,
         fused_head=fused_head,
-        cuda_graphs=choose_cuda_graphs(experiment, data, blueprint, count, gpu, precision, step_seconds),
+        cuda_graphs=cuda_graphs,
         arithmetic=arithmetic,
         loader_processes=loader_processes,
         cautions=(*data.cautions, *cautions(stated, layout, gpu, compiles=compile_)),

@@ -74,6 +74,7 @@ class TerminalView(MessageView):
             f"lr {values['train/lr']:.1e}",
             f"grad {values['train/grad_norm']:.2f}",
             f"{values[f'perf/{unit}_per_s']:,.0f} {short}/s",
+            f"mfu {values['perf/mfu']:.0%}",
         ]
         # The first report's time is mostly warming up and compiling.
         if self._step_time_s is None:

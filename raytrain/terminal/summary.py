@@ -87,8 +87,7 @@ def result_rows(result: Result, experiment: Experiment) -> Rows:
     ]
     yield result.status.capitalize(), ", ".join([f"{result.run} at step {result.step:,}", *losses])
     if result.mean_step_time_s:
-        mfu = f"; last MFU {share:.1%}" if (share := result.metrics.get("perf/mfu")) else ""
-        yield "Speed", f"{result.mean_step_time_s:.3g} s a step on average, the first left out{mfu}"
+        yield "Speed", f"{result.mean_step_time_s:.3g} s a step on average, the first left out"
     yield from time_rows(result)
     yield "Folder", result.path
     yield from tracker_rows(result, experiment)

@@ -30,12 +30,15 @@ def scores(head, layer, hidden, labels):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 2**-6)])
-@pytest.mark.parametrize("scale", [1, 300], ids=["unsure", "sure and wrong"])
+@pytest.mark.parametrize("scale", [1 / 64, 1], ids=["unsure", "sure and wrong"])
 def test_many_chunks_give_what_the_whole_does(device, precision, tolerance, scale, monkeypatch):
     monkeypatch.setattr(devices, "logits_budget", lambda gpu: 1)
     torch.manual_seed(0)
-    layer, hidden = nn.Linear(8, 301).to(device), (scale * torch.randn(3, 333, 8, device=device)).requires_grad_()
-    labels = torch.randint(301, (3, 333), device=device).masked_fill(hidden[..., 0] > scale, -100)
+    # With small whole numbers, the logits are exact in bf16 too.
+    layer, hidden = nn.Linear(8, 301).to(device), torch.randint(-12, 13, (3, 333, 8), device=device).float()
+    for weight in layer.parameters():
+        weight.data = scale * torch.randint_like(weight, -2, 3)
+    labels = torch.randint(301, (3, 333), device=device).masked_fill(hidden.requires_grad_()[..., 0] > 6, -100)
     head = FusedHead(layer)
     with devices.autocast(hidden.device, precision):
         logits, fused = layer(hidden), scores(head, layer, hidden, labels)[0]

@@ -93,15 +93,12 @@ def test_replayed_steps_match(setting):
 
 
 @pytest.mark.gpu
-def test_other_shapes_run_between_replays():
-    check(*REPLAYED, "train.max_steps=15", data=RAGGED)
-
-
-@pytest.mark.gpu
-def test_replays_draw_the_dropout_masks_of_ordinary_steps():
+@pytest.mark.parametrize("data", [{}, {"data": RAGGED}], ids=["one shape", "several"])
+def test_replays_follow_the_schedule_and_draw_the_dropout_masks_of_ordinary_steps(data):
+    adam = {"optimizer": {"lr": 0.01, "eps": 0.01, "weight_decay": 0.1}, "lr_scheduler": {"type": "linear"}}
+    more = ["model.dropout=0.3", "train.max_steps=15", "train.max_grad_norm=0.5"]
     replayed, ordinary = (
-        train_on_ranks(experiment(*REPLAYED, "model.dropout=0.3", f"performance.cuda_graphs={wanted}")).weights()
-        for wanted in ("true", "false")
+        train_on_ranks(experiment(*settings, *more, **adam, **data)).tensors() for settings in (REPLAYED, REPLAYED[:-1])
     )
     torch.testing.assert_close(replayed, ordinary, rtol=1e-5, atol=1e-5)
 
