@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs bench chaos
+.PHONY: demo test lint docs bench bench-all chaos
 
 demo: .venv/.installed
 	$(BIN)/raytrain submit experiments/quickstart.yaml
@@ -19,7 +19,10 @@ docs: .venv/.installed
 	$(BIN)/raytrain schema --markdown > docs/keys.md
 
 bench: .venv/.installed
-	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/python -m benchmarks.throughput $(ARGS)
+	$(BIN)/python -m benchmarks.report
+
+bench-all: bench
 	$(BIN)/python -m benchmarks.first_step
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.saving

@@ -114,6 +114,7 @@ def main() -> None:
             rates = taken["tokens_per_s"]
             print(f"  {name:10} {statistics.median(rates):12,.0f} tokens/s  ({min(rates):,} to {max(rates):,})")
         results[workload] = facts | {"contenders": contenders}
+        RESULTS.mkdir(exist_ok=True)
         file.write_text(json.dumps({"machine": machine, "torch": torch.__version__, "workloads": results}) + "\n")
 
 

@@ -90,7 +90,8 @@ class CompileWatch:
 @contextmanager
 def compiler_settings() -> Iterator[None]:
     # By default, sizes that happen to be equal at first are taken to stay so.
-    with dynamo.config.patch(_SETTINGS), shapes_config.patch(use_duck_shape=False), environment(_lasting_cache()):
+    no_guessing = shapes_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+    with dynamo.config.patch(_SETTINGS), no_guessing, environment(_lasting_cache()):
         yield
 
 
