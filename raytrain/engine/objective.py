@@ -19,13 +19,13 @@ from raytrain.engine.losses import UNNAMED, build_loss
 from raytrain.engine.scoring import FusedOutput, Scorer, SplitOutput, Term, WholeOutput
 from raytrain.parallel.compiling import compiled
 from raytrain.parallel.mesh import Mesh
-from raytrain.parallel.tensor.layers import SplitLogits
+from raytrain.parallel.model import ParallelModel
 
 
 class Objective:
-    def __init__(self, plan: Plan, mesh: Mesh, split: SplitLogits | None) -> None:
-        self.mesh = mesh
-        self.scorer = _scorer(plan, mesh.device, split)
+    def __init__(self, plan: Plan, model: ParallelModel) -> None:
+        self.mesh = model.mesh
+        self.scorer = _scorer(plan, model)
         self.nominal_count = plan.experiment.train.global_batch_size * max(plan.data.tokens_per_sample, 1)
         self._may_have_several_terms = isinstance(plan.experiment.loss, UserCode)
 
@@ -38,11 +38,11 @@ class Objective:
         return Tally(self, microbatches, targets, loss_scale)
 
 
-def _scorer(plan: Plan, device: torch.device, split: SplitLogits | None) -> Scorer:
-    if plan.fused_head:
-        return FusedOutput()
-    config = plan.experiment.loss
-    loss: Callable[..., Any] = split.cross_entropy if split else build_loss(config, device)
+def _scorer(plan: Plan, model: ParallelModel) -> Scorer:
+    if model.fused_head:
+        return FusedOutput(model.fused_head)
+    config, split = plan.experiment.loss, model.split_logits
+    loss: Callable[..., Any] = split.cross_entropy if split else build_loss(config, model.mesh.device)
     if plan.compile and not isinstance(config, UserCode):
         loss = compiled(loss, plan)
     return SplitOutput(split, loss) if split else WholeOutput(loss)

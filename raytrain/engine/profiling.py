@@ -43,9 +43,13 @@ class Profiling:
             self._profiler.start()
 
     def on_step_end(self, training: Training) -> None:
-        if training.step not in self._window or (training.step < self._window[-1] and not training.stops):
+        if training.stops or training.step in self._window[-1:]:
+            self.on_train_end(training)
+
+    def on_train_end(self, training: Training) -> None:
+        if training.step not in self._window:
             return
-        steps = range(self._window.start, training.step + 1)
+        steps, self._window = range(self._window.start, training.step + 1), range(0)
         for rank, operators in enumerate(training.mesh.world.gather(self._finish(training, steps))):
             if operators:
                 training.link.send(Profiled(rank, steps, operators))

@@ -71,11 +71,14 @@ class SplitOutput:
         return Term.of((self.split.argmax(logits_of(output, labels)) == labels).float(), labels)
 
 
+@dataclass(frozen=True)
 class FusedOutput:
     """The output layer has done the work."""
 
+    head: FusedHead
+
     def losses(self, output: Any, target: Any) -> dict[str, Term]:
-        return {UNNAMED: Term.over_labels(FusedHead.scores_in(logits_of(output, target))[0], target)}
+        return {UNNAMED: Term.over_labels(self.head.scores_in(logits_of(output, target))[0], target)}
 
     def accuracy(self, output: Any, labels: Tensor) -> Term:
-        return Term.over_labels(FusedHead.scores_in(logits_of(output, labels))[1], labels)
+        return Term.over_labels(self.head.scores_in(logits_of(output, labels))[1], labels)

@@ -141,7 +141,7 @@ def set_up(plan: Plan, link: Link) -> Training:
         mesh,
         model,
         Loader(batches, device, plan.loader_processes),
-        Objective(plan, mesh, model.split_logits),
+        Objective(plan, model),
         updater,
         build_schedule(experiment.lr_scheduler, updater.optimizer, plan.steps),
         LossScale() if plan.precision == "fp16" else None,

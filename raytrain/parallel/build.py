@@ -51,6 +51,7 @@ def parallelize(blueprint: Blueprint, plan: Plan, mesh: Mesh) -> ParallelModel:
         sharding=placement.sharding,
         gradient_sums=_gradient_sums(weights, placement, tensor, executor, mesh),
         split_logits=tensor.logits,
+        fused_head=head,
     )
 
 

@@ -44,6 +44,7 @@ class FusedHead:
         self._layer: Any = layer
         self._split, self._exponentiate = split, kernel or _exponentiate_in_slices
         self._labels: Tensor | None = None
+        self._scores = torch.empty(0)
         self._logits = layer.forward
         layer.forward = self._forward
 
@@ -57,9 +58,8 @@ class FusedHead:
         finally:
             self._labels = None
 
-    @staticmethod
-    def scores_in(output: Tensor) -> tuple[Tensor, Tensor]:
-        if output.shape != (2,):
+    def scores_in(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        if output.data_ptr() != self._scores.data_ptr():
             raise InputError(f"On this batch the model goes on after its output layer, unlike on the first. {_INSTEAD}")
         return output[0], output[1]
 
@@ -78,7 +78,9 @@ class FusedHead:
         if not devices.runs_ahead(hidden.device):  # where it costs no wait, prompts and padding are left out
             hidden, labels = hidden[labels != IGNORE], labels[labels != IGNORE]
         with torch.autocast(hidden.device.type, enabled=False):
-            return _Scores.apply(self, torch.is_grad_enabled(), labels, hidden, self._layer.weight, self._layer.bias)
+            scores = _Scores.apply(self, torch.is_grad_enabled(), labels, hidden, self._layer.weight, self._layer.bias)
+        self._scores = scores.detach()
+        return scores
 
     def score_chunk(self, logits: Tensor, labels: Tensor, *, counts_right: bool) -> tuple[Tensor, Tensor]:
         """Takes classes x tokens. Gives the scores, and each token's factor that makes `logits` their gradient."""

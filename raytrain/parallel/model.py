@@ -14,6 +14,7 @@ from raytrain.core.blueprint import Blueprint
 from raytrain.core.module_tensors import ModuleTensors
 from raytrain.core.piece import Piece
 from raytrain.parallel.executor import Executor, Score
+from raytrain.parallel.fused_head import FusedHead
 from raytrain.parallel.gradients import GradientSum
 from raytrain.parallel.mesh import Mesh
 from raytrain.parallel.sharding import Sharding
@@ -35,6 +36,7 @@ class ParallelModel:
     """What the backward pass has left to do, in order."""
     split_logits: SplitLogits | None
     """Set if each tensor-parallel rank has a part of the logits."""
+    fused_head: FusedHead | None
 
     @property
     def module(self) -> nn.Module:

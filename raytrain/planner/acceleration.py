@@ -55,7 +55,7 @@ def choose_fused_head(
         return None
     if _is_ruled_out(experiment, "fused_loss", _against_fusing(experiment, survey, tensor, precision)):
         return None
-    head = survey.output_layer() if survey else None
+    head = survey.output_layer if survey else None
     assert survey and head
     layer: Any = survey.blueprint.module.get_submodule(head)
     # GPipe keeps each microbatch's gradient of the layer, which is larger than the logits of a few tokens.
@@ -71,7 +71,7 @@ def _against_fusing(
         yield "your own loss and metrics need the logits"
     if precision == "fp16":
         yield "its sums would overflow in fp16"
-    if not survey or not (head := survey.output_layer()):
+    if not survey or not (head := survey.output_layer):
         yield "no plain nn.Linear was found whose result the model returns untouched, for class labels"
         return
     styles = tensor.styles if tensor else {}
@@ -114,5 +114,5 @@ def _is_ruled_out(experiment: Experiment, key: str, obstacles: Iterator[str]) ->
     """What has been asked for is refused instead."""
     reason = next(obstacles, None)
     if reason and getattr(experiment.performance, key) is True:
-        raise refusal(experiment, Conflict((f"performance.{key}",), f"{reason}. Use auto."))
+        raise refusal(experiment, Conflict((f"performance.{key}",), f"{reason}. Set it to auto or false."))
     return reason is not None

@@ -15,6 +15,8 @@ from raytrain.core.quiet import environment
 from raytrain.parallel.pipeline.program import Program
 from raytrain.parallel.pipeline.tracing import Tracer
 
+Trace = tuple[Batch, Program]
+
 
 class Survey:
     def __init__(self, blueprint: Blueprint, example: Callable[[], Batch]) -> None:
@@ -24,8 +26,8 @@ class Survey:
         """The backward pass costs one forward pass for the activations, and one for the weights that are trained."""
         weights = list(self._module.parameters())
         passes = 2 + sum(w.numel() for w in weights if w.requires_grad) / max(sum(w.numel() for w in weights), 1)
-        if not self.blueprint.attention_width and self._trace:
-            batch, program = self._trace
+        if not self.blueprint.attention_width and self._in_training:
+            batch, program = self._in_training
             return Arithmetic(passes * sum(step.flops for step in program.steps) / (batch.tokens() or batch.size), 0)
         layers = [layer for layer in self._module.modules() if not isinstance(layer, nn.Embedding)]
         multiplied = sum(w.numel() for layer in layers for w in layer.parameters(recurse=False) if w.ndim > 1)
@@ -35,32 +37,44 @@ class Survey:
     def most_classes(self) -> int:
         return max((layer.out_features for layer in self._module.modules() if isinstance(layer, nn.Linear)), default=0)
 
+    @cached_property
     def output_layer(self) -> str | None:
-        """The plain linear layer whose result the model returns as it is, with one row for each label."""
-        name = "head" if self.blueprint.is_built_in else self._traced_output_layer()
+        """The plain linear layer whose result the model returns as it is, in training and in evaluation."""
+        name: str | None = "head"
+        if not self.blueprint.is_built_in:
+            name = _returned_layer(self._in_training)
+            name = name if name and name == _returned_layer(self._trace(training=False)) else None
         return name if name and type(self._module.get_submodule(name)) is nn.Linear else None
 
-    def _traced_output_layer(self) -> str | None:
-        if not self._trace:
-            return None
-        batch, program = self._trace
-        *steps, returning = program.steps
-        output = returning.arguments[0][0]
-        logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
-        last = next((step for step in steps if step.results == (logits,)), None)
-        if not last or not isinstance(last.target, str) or not (last.with_grad and last.with_autocast):
-            return None
-        is_only_use = not any(logits in step.reads or step.target == last.target for step in steps if step is not last)
-        return last.target if is_only_use and has_labels(batch.target) else None
-
     @cached_property
-    def _trace(self) -> tuple[Batch, Program] | None:
+    def _in_training(self) -> Trace | None:
+        return self._trace(training=True)
+
+    def _trace(self, *, training: bool) -> Trace | None:
         """None if anything goes wrong: the model can be trained without, and the workers explain a real fault."""
-        module, blocks = self._module, self.blueprint.blocks
-        leaves = [name for name, layer in module.named_modules() if name and not any(layer.children())]
+        module, blocks = self._module.train(training), self.blueprint.blocks
+        leaves = [name for name, layer in module.named_modules() if name and next(layer.children(), None) is None]
         try:
-            with redirect_stdout(io.StringIO()), environment({"PYTHONBREAKPOINT": "0"}):
+            with (
+                redirect_stdout(io.StringIO()),
+                environment({"PYTHONBREAKPOINT": "0"}),
+                torch.set_grad_enabled(training),
+            ):
                 batch = self.blueprint.adapt(self._example())
-                return batch, Tracer(module, [*blocks, *leaves], torch.device("cpu")).trace(batch, count_flops=True)
+                return batch, Tracer(module, [*blocks, *leaves], torch.device("cpu")).trace(batch, count_flops=training)
         except (Exception, SystemExit):
             return None
+
+
+def _returned_layer(trace: Trace | None) -> str | None:
+    if not trace:
+        return None
+    batch, program = trace
+    *steps, returning = program.steps
+    output = returning.arguments[0][0]
+    logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
+    last = next((step for step in steps if step.results == (logits,)), None)
+    if not last or not isinstance(last.target, str) or not (last.with_grad and last.with_autocast):
+        return None
+    is_only_use = not any(logits in step.reads or step.target == last.target for step in steps if step is not last)
+    return last.target if is_only_use and has_labels(batch.target) else None

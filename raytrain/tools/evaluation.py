@@ -83,7 +83,9 @@ def _measure(
     wants_logits = isinstance(experiment.loss, UserCode) or experiment.eval.metrics or precision == "fp16"
     layer = None if wants_logits or not experiment.performance.fused_loss else trained.description.get("fused_head")
     head = FusedHead(blueprint.module.get_submodule(layer)) if layer else None
-    measures = Measures(experiment, FusedOutput() if head else WholeOutput(build_loss(experiment.loss, device)), device)
+    measures = Measures(
+        experiment, FusedOutput(head) if head else WholeOutput(build_loss(experiment.loss, device)), device
+    )
     with progress as on_done:
         for number in range(batches.val_batches):
             for microbatch in batches.val(number).to(device).split(attempt["choices"]["parallel.micro_batch_size"]):

@@ -35,7 +35,8 @@ def test_the_pace_is_the_same_at_any_worker_count_and_accumulation(layout):
 def test_weight_decay_is_for_matrices(config, decayed):
     matrix, bias = torch.nn.Parameter(torch.ones(2, 2)), torch.nn.Parameter(torch.ones(2))
     matrix.grad, bias.grad = torch.zeros(2, 2), torch.zeros(2)
-    build_optimizer(config, {"matrix": matrix, "bias": bias}).step()
+    weights = {"matrix": matrix, "bias": bias}
+    build_optimizer(config, weights, torch.nn.ParameterDict(weights)).step()
     assert matrix.flatten().tolist() == pytest.approx([decayed] * 4)
     assert bias.tolist() == [1, 1]
 

@@ -13,11 +13,11 @@ import raytrain
 from raytrain.core import devices
 from raytrain.core.batch import tensors_in
 from raytrain.parallel.fused_head import FusedHead, chunk_size
-from tests.parallel.test_any_model import MASKED, hf, planned
+from tests.parallel.test_any_model import MASKED, RAGGED, hf, planned
 from tests.parallel.test_parity import EVERYTHING, ONE_AXIS
-from tests.support.experiments import HF_GPT2, HF_LLAMA, LLAMA, experiment, own, own_model
+from tests.support.experiments import HF_GPT2, HF_LLAMA, LLAMA, ROOT, experiment, own, own_model
 from tests.support.parity import check, layout
-from tests.support.ranks import plan_of, train_on_ranks
+from tests.support.ranks import RankError, plan_of, train_on_ranks
 from tests.support.reference import run_reference
 
 FUSED = "performance.fused_loss=true"
@@ -132,8 +132,30 @@ CAPPED = {"model_type": "gemma2", "num_hidden_layers": 1, "hidden_size": 16, "in
     [
         ({"loss": {"type": own("mixed_terms")}}, "need the logits"),
         ({"model": hf(CAPPED, vocab_size=101), "data": MASKED}, "returns untouched"),
+        ({"model": own_model("CoolsInEvaluation")}, "returns untouched"),
     ],
 )
 def test_it_is_refused_where_more_happens_to_the_logits(sections, reason):
     with pytest.raises(raytrain.InputError, match=reason):
         plan_of(experiment(FUSED, **sections))
+
+
+def test_a_model_that_goes_on_after_its_head_only_later_is_not_scored_wrongly():
+    with pytest.raises(RankError, match="goes on after its output layer"):
+        train_on_ranks(experiment(FUSED, model=own_model("CoolsLater")))
+
+
+@pytest.mark.parametrize("text", ["data=2", "data=2 shard=true", "pipeline=2"])
+def test_a_compiled_model_without_blocks_matches(text):
+    model = {"type": f"{ROOT}/experiments/embed_and_head.py:EmbedAndHead", "args": {"vocab_size": 101, "width": 8}}
+    outcome = check(*layout(text), FUSED, "performance.compile=true", model=model, data=RAGGED)
+    assert outcome.series("perf/recompiles")[-1] == 1
+
+
+def test_the_head_may_be_the_last_of_a_sequence_of_blocks():
+    check(
+        *layout("data=2 shard=true"),
+        FUSED,
+        "performance.activation_checkpointing=full",
+        model=own_model("short_sequence"),
+    )

@@ -176,3 +176,20 @@ class Pooling(Stack):
     def forward(self, input_ids):
         x = self.embed(input_ids)
         return self.head(x + x.mean(1, keepdim=True))
+
+
+class CoolsInEvaluation(Stack):
+    def forward(self, input_ids):
+        return super().forward(input_ids) if self.training else super().forward(input_ids) / 2
+
+
+class CoolsLater(Stack):
+    calls = 0
+
+    def forward(self, input_ids):
+        self.calls += 1
+        return super().forward(input_ids) if self.calls < 3 else super().forward(input_ids) / 2
+
+
+def short_sequence():
+    return nn.Sequential(nn.Embedding(101, WIDTH), Block(), nn.Linear(WIDTH, 101))
