@@ -9,5 +9,5 @@ class EmbedAndHead(nn.Module):
         self.embed = nn.Embedding(vocab_size, width)
         self.head = nn.Linear(width, vocab_size)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.head(self.embed(tokens))
+    def forward(self, input_ids: Tensor) -> Tensor:
+        return self.head(self.embed(input_ids))
