@@ -162,13 +162,12 @@ def scale_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
         torch._foreach_mul_(tensors, factor)  # one launch for all. torch's optimizers use it, under this private name
 
 
-def record(function: Callable[[], T], *, warm_up: bool) -> tuple[Callable[[], None], T]:
+def record(function: Callable[[], T]) -> tuple[Callable[[], None], T]:
     """Gives what replays the function's kernels, and the result that each replay fills in."""
     graph, stream, random_state = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.cuda.get_rng_state()
     stream.wait_stream(torch.cuda.current_stream())
-    if warm_up:
-        with torch.cuda.stream(stream):
-            function()  # compiling, and choosing kernels, cannot be recorded
+    with torch.cuda.stream(stream):
+        function()  # compiling, and choosing kernels, cannot be recorded
     # Other threads go on pinning batches and copying checkpoints.
     with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         result = function()

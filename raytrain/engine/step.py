@@ -18,7 +18,7 @@ def compute_gradients(training: Training, batch: Batch) -> StepResult:
 
     training.guard.before_forward()
     passes, padded = partial(_forward_and_backward, training), training.buckets.pad(batch)
-    result = training.replay.passes(passes, padded) if training.replay else passes(padded)
+    result = training.replay.run(passes, padded) if training.replay else passes(padded)
     return replace(result, lr=float(training.optimizer.param_groups[0]["lr"]), tokens=batch.tokens() * mesh.data.size)
 
 
@@ -32,16 +32,8 @@ def _forward_and_backward(training: Training, batch: Batch) -> StepResult:
 
 def update_weights(training: Training, result: StepResult) -> None:
     if training.guard.admits(training.step, result.tally.loss, result.grad_norm, training.loss_scale):
-        apply = partial(_clip_and_apply, training, result)
-        if training.replay:
-            training.replay.update(apply)
-        else:
-            apply()
+        limit = training.plan.experiment.train.max_grad_norm
+        clipping = (limit / (result.grad_norm + 1e-6)).clamp(max=1) if limit else 1
+        training.parallel_model.scale_gradients(result.gradient_scale * clipping)
+        training.updater.step()
     training.schedule.advance()
-
-
-def _clip_and_apply(training: Training, result: StepResult) -> None:
-    limit = training.plan.experiment.train.max_grad_norm
-    clipping = (limit / (result.grad_norm + 1e-6)).clamp(max=1) if limit else 1
-    training.parallel_model.scale_gradients(result.gradient_scale * clipping)
-    training.updater.step()

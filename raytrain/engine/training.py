@@ -9,9 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.config.plan import Plan
-from raytrain.config.schema.base import UserCode
-from raytrain.config.schema.experiment import Experiment
-from raytrain.config.schema.learning import Adam, AdamW
 from raytrain.core import devices
 from raytrain.core.errors import InputError
 from raytrain.core.events import Event, Link
@@ -148,11 +145,5 @@ def set_up(plan: Plan, link: Link) -> Training:
         Guard(model, send_from_rank_0, may_skip=may_skip, checks_late=devices.runs_ahead(device)),
         replace(link, send=send_from_rank_0),
         Buckets(experiment.performance.length_buckets, blueprint.description.get("max_length")),
-        _replay(experiment, model, updater) if plan.cuda_graphs else None,
+        Replay(weight.parameter for weight in model.weights.values()) if plan.cuda_graphs else None,
     )
-
-
-def _replay(experiment: Experiment, model: ParallelModel, updater: Updater) -> Replay[StepResult]:
-    is_adam = isinstance(experiment.optimizer, Adam | AdamW) and not experiment.performance.offload
-    adam = updater.optimizer if is_adam and not isinstance(experiment.lr_scheduler, UserCode) else None
-    return Replay((weight.parameter for weight in model.weights.values()), adam)

@@ -81,8 +81,8 @@ class Performance(Section):
     """Compute the output layer and the cross-entropy together, without ever holding all logits. `auto`: where the
     model allows it, and a microbatch has millions of logits."""
     cuda_graphs: bool | Auto = "auto"
-    """Record a step's kernels once, and replay them. `auto`: for batches of one shape, and a built-in model of up to
-    some hundred million parameters on a single GPU."""
+    """Record the forward and backward pass once, and replay them. `auto`: for batches of one shape, and a built-in
+    model of up to some hundred million parameters on a single GPU."""
     activation_checkpointing: Literal["none", "selective", "full"] = "none"
     """Recompute activations in the backward pass: all of each block's, or all but its matrix products and attention."""
     offload: bool = False
