@@ -59,7 +59,7 @@ def draw_chart() -> None:
     from matplotlib.figure import Figure
 
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
-    figure = Figure(figsize=(5.5 * len(machines()), 4.2), layout="constrained")
+    figure = Figure(figsize=(6.5 * len(machines()), 4.2), layout="constrained")
     for axes, machine in zip(figure.subplots(ncols=len(machines()), squeeze=False)[0], machines(), strict=True):
         place, labels = 0.0, {}
         for workload, race in machine["workloads"].items():
@@ -72,7 +72,7 @@ def draw_chart() -> None:
                 place -= 1
             place -= 0.6
         axes.set_yticks(list(labels), list(labels.values()))
-        axes.set(title=title(machine), xlabel="tokens per second, as a share of raytrain's (median and range)")
+        axes.set(title=title(machine), xlabel="speed against raytrain (median and range)")
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(CHART, metadata={"Date": None})
 

@@ -114,3 +114,11 @@ def test_balancing_is_optimal(costs, data):
     assert starts == sorted(set(starts))
     assert len(starts) == parts
     assert heaviest(starts) == min(heaviest([0, *cuts]) for cuts in combinations(range(1, len(costs)), parts - 1))
+
+
+def test_choices_are_kept_from_a_raytrain_that_knew_fewer_settings():
+    task = experiment()
+    circumstances = plan_of(task).circumstances
+    del circumstances["performance"]["fused_loss"]
+    earlier = {"circumstances": circumstances, "choices": {"parallel.micro_batch_size": 2}}
+    assert plan_of(task, earlier=earlier).micro_batch_size == 2
