@@ -11,6 +11,7 @@ from raytrain.planner.balance import balance
 from raytrain.planner.planning import make_plan
 from raytrain.planner.resources import Resources
 from tests.support.experiments import experiment
+from tests.support.ranks import plan_of
 
 MODERN = Hardware("a device", fast_bf16=True, can_compile=True)
 OLD = Hardware("a device", fast_bf16=False, can_compile=False)
