@@ -67,7 +67,7 @@ def choose_fused_head(
 def _against_fusing(
     experiment: Experiment, survey: Survey | None, tensor: TensorSplit | None, precision: str
 ) -> Iterator[str]:
-    if isinstance(experiment.loss, UserCode) or experiment.eval.metrics:
+    if experiment.reads_logits:
         yield "your own loss and metrics need the logits"
     if precision == "fp16":
         yield "its sums would overflow in fp16"

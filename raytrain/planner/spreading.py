@@ -59,9 +59,12 @@ def spread_model(
     if layout.tensor > 1:
         with blaming(experiment, "parallel.tensor_plan" if parallel.tensor_plan else "parallel.tensor"):
             sequence = parallel.sequence is True
-            reads_logits = isinstance(experiment.loss, UserCode) or bool(experiment.eval.metrics)
             tensor = resolve_tensor_plan(
-                blueprint, parallel.tensor_plan, layout.tensor, sequence=sequence, gathers_logits=reads_logits
+                blueprint,
+                parallel.tensor_plan,
+                layout.tensor,
+                sequence=sequence,
+                gathers_logits=experiment.reads_logits,
             )
     if layout.pipeline > 1:
         with blaming(experiment, "parallel.pipeline" if parallel.split == "auto" else "parallel.split"):

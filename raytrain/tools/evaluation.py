@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from raytrain.config.schema.base import UserCode
 from raytrain.config.schema.data import Files, Origin
 from raytrain.config.schema.experiment import Experiment
 from raytrain.core import devices
@@ -80,8 +79,8 @@ def _measure(
     assert attempt
     precision = experiment.performance.precision
     precision = attempt["choices"]["performance.precision"] if precision == "auto" else precision
-    wants_logits = isinstance(experiment.loss, UserCode) or experiment.eval.metrics or precision == "fp16"
-    layer = None if wants_logits or not experiment.performance.fused_loss else trained.description.get("fused_head")
+    may_fuse = experiment.performance.fused_loss and not experiment.reads_logits and precision != "fp16"
+    layer = trained.description.get("fused_head") if may_fuse else None
     head = FusedHead(blueprint.module.get_submodule(layer)) if layer else None
     measures = Measures(
         experiment, FusedOutput(head) if head else WholeOutput(build_loss(experiment.loss, device)), device

@@ -114,6 +114,11 @@ class Experiment(Section):
     def source(self) -> Source:
         return self._source
 
+    @property
+    def reads_logits(self) -> bool:
+        """Whether the user's code is given the model's output, which must then be whole."""
+        return isinstance(self.loss, UserCode) or bool(self.eval.metrics)
+
     def public(self) -> dict[str, Any]:
         """The resolved experiment as it may be stored and shown: `${env:...}` unexpanded, credentials masked."""
         return masked(self.spelled())

@@ -58,14 +58,14 @@ class Saver:
         return time.monotonic() - self._written_at if self._written.done() else 0
 
     def on_step_end(self, training: Training) -> None:
-        if not training.saves and not self._written.done():
-            return
-        with training.clock.during("checkpoints"):
-            self._written.result()
-            if training.saves:
+        if training.saves:
+            with training.clock.during("checkpoints"):
+                self._written.result()
                 began = time.monotonic()
                 self._save(training)
-                log.info("step %d: the checkpoint held training up for %.2f s", training.step, time.monotonic() - began)
+            log.info("step %d: the checkpoint held training up for %.2f s", training.step, time.monotonic() - began)
+        elif self._written.done():
+            self._written.result()
 
     def close(self) -> None:
         """A step that fails leaves the checkpoint of an earlier one as good as it was."""
