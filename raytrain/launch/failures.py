@@ -13,7 +13,7 @@ from raytrain.core.text import listed
 from raytrain.launch.mailbox import Stall
 
 Kind = Literal["error", "bad input", "timeout", "lost peer"]
-_TIMEOUT = re.compile(r"Timed out waiting|collective operation timeout|wait timeout after")
+_TIMEOUT = re.compile(r"Timed out waiting|Application timeout|collective operation timeout|wait timeout after")
 _LOST_PEER = re.compile(
     r"gloo.*(Connection (closed|reset|refused)|Broken pipe|pair closure)|ncclRemoteError", re.I | re.S
 )

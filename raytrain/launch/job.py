@@ -5,7 +5,6 @@ Ray's own restarts are off. They would repeat an error in the user's code, and c
 
 import ipaddress
 import tempfile
-import threading
 import uuid
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
@@ -23,6 +22,7 @@ from raytrain.core.errors import Mishap, RaytrainError
 from raytrain.core.events import Link
 from raytrain.core.storage import Location
 from raytrain.launch import failures
+from raytrain.launch.fitting import fitting
 from raytrain.launch.mailbox import Mailbox, Stall
 from raytrain.launch.rendezvous import FileRendezvous
 from raytrain.launch.work import Work
@@ -49,7 +49,7 @@ class Job:
             mailbox = ray.remote(num_cpus=0, scheduling_strategy=here)(Mailbox).remote()
             stack.callback(ray.kill, mailbox)
             try:
-                self._follow(_fit_in_thread(self._trainer(mailbox, folder)), mailbox, link)
+                self._follow(stack.enter_context(fitting(self._trainer(mailbox, folder))), mailbox, link)
             except ray.exceptions.RayError as error:
                 raise Mishap(f"The Ray cluster failed: {error}\nSubmit the same file again to resume.") from None
 
@@ -109,20 +109,3 @@ class Job:
     def _remove_shared(self) -> None:
         with suppress(OSError):
             self._shared.remove()
-
-
-def _fit_in_thread(trainer: TorchTrainer) -> Future[TrainingFailedError | None]:
-    """On the main thread, `fit` would take Ctrl-C for itself and abort the workers."""
-    outcome: Future[TrainingFailedError | None] = Future()
-
-    def fit() -> None:
-        try:
-            trainer.fit()
-            outcome.set_result(None)
-        except TrainingFailedError as error:
-            outcome.set_result(error)
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=fit, name="fit", daemon=True).start()
-    return outcome
