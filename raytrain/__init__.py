@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from raytrain.api.trained import evaluate, export, generate
-    from raytrain.api.training import submit, trainable, verify
+    from raytrain.api.training import plan, submit, trainable, verify
     from raytrain.config.loader import load
     from raytrain.config.problems import ExperimentError
     from raytrain.config.schema.experiment import Experiment
@@ -27,6 +27,7 @@ __all__ = [
     "export",
     "generate",
     "load",
+    "plan",
     "submit",
     "trainable",
     "verify",
@@ -46,6 +47,7 @@ _HOMES = {
     "export": "api.trained",
     "generate": "api.trained",
     "load": "config.loader",
+    "plan": "api.training",
     "submit": "api.training",
     "trainable": "api.training",
     "verify": "api.training",

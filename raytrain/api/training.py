@@ -3,15 +3,19 @@
 import sys
 import time
 from contextlib import closing
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from raytrain.config.plan import DataSummary
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.sweep.variants import without_sweep
+from raytrain.core.usercode import working_in
 from raytrain.launch.view import View
 from raytrain.runs.folder import Result
 from raytrain.runs.start import starting_from
 from raytrain.runs.sweeps.trials import SweepResult
+from raytrain.terminal.forecast import show_dry_run, show_forecast
+from raytrain.terminal.messages import MessageView
 from raytrain.terminal.output import Output
 from raytrain.terminal.progress import TerminalView
 from raytrain.terminal.summary import Rows, result_rows
@@ -84,6 +88,41 @@ def verify(experiment: Experiment, *, steps: int = 3, quiet: bool = False) -> "V
     verdict = launch.verify(experiment, TerminalView(output, live=False), steps)
     show_verdict(verdict, output)
     return verdict
+
+
+def plan(
+    experiment: Experiment,
+    *,
+    gpu: str | None = None,
+    gpus: int | None = None,
+    gpus_per_node: int | None = None,
+    gpu_memory_gib: float | None = None,
+    dry_run: bool = False,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Estimate an experiment on this machine, or on so many GPUs of a kind. Gives what `raytrain plan --json` prints.
+
+    `dry_run` also runs each stage of the real model on fake tensors, and raises `RaytrainError` if that fails.
+    """
+    from raytrain.data.tokenizing import Means  # imports torch
+    from raytrain.planner.described import Description
+    from raytrain.tools.dry_run import run_dry
+    from raytrain.tools.forecast import forecast
+
+    output = Output(sys.stdout)
+    experiment = _one_of(experiment, output, quiet) if experiment.sweep else experiment
+    resources = Description(gpu, gpus, gpus_per_node, gpu_memory_gib).resources(experiment)
+    found, planner = forecast(experiment, resources, Means((View() if quiet else MessageView(output)).progress))
+    if not quiet:
+        show_forecast(found, output)
+    if dry_run:
+        assert planner.blueprint
+        with working_in(experiment.working_dir):
+            runs = run_dry(found.plan, planner.blueprint, planner.example(found.plan.micro_batch_size))
+        found = replace(found, dry_run=runs)
+        if not quiet:
+            show_dry_run(runs, output)
+    return found.document()
 
 
 def prepared_data(experiment: Experiment) -> tuple[Experiment, DataSummary]:

@@ -40,6 +40,31 @@ def submit(
         emit(asdict(api.submit(experiment, fresh=fresh, start_from=start_from, weights_only=weights_only, debug=debug)))
 
 
+def plan(
+    arguments: Files,
+    gpu: Annotated[str | None, typer.Option(metavar="KIND", help="Plan for such GPUs: H100, A100, L4...")] = None,
+    gpus: Annotated[int | None, typer.Option(help="How many. Default: scaling.num_workers, or one node's.")] = None,
+    gpus_per_node: Annotated[int | None, typer.Option(help="Default: 8.")] = None,
+    gpu_memory: Annotated[float | None, typer.Option(metavar="GIB", help="If it is not the usual amount.")] = None,
+    network: Annotated[float | None, typer.Option(metavar="GBIT", help="A node's rate: scaling.network_gbit.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Also run each stage on fake tensors.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Estimate memory, traffic and time, here or on other GPUs. Allocates no weights and starts no cluster.
+
+    Example: raytrain plan experiment.yaml parallel=auto --gpu H100 --gpus 64
+    """
+    from raytrain.api import training as api
+
+    with reporting(as_json) as emit:
+        experiment = load(*arguments, *[f"scaling.network_gbit={network}"] * (network is not None))
+        emit(
+            api.plan(
+                experiment, gpu=gpu, gpus=gpus, gpus_per_node=gpus_per_node, gpu_memory_gib=gpu_memory, dry_run=dry_run
+            )
+        )
+
+
 def verify(
     arguments: Files,
     steps: Annotated[int, typer.Option(min=1, help="How many optimizer steps to compare.")] = 3,

@@ -14,6 +14,7 @@ for command in (
     experiments.validate,
     data.prepare,
     data.preview,
+    experiments.plan,
     experiments.submit,
     experiments.verify,
     runs.runs,

@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from raytrain.config import yaml12
+from raytrain.config.presets import PRESET_KEYS
 from raytrain.config.problems import ExperimentError, Problem
+from raytrain.config.schema.base import selected_type
+from raytrain.config.schema.running import LAYOUT_KEYS
 from raytrain.config.tree import KeyPath, Node, Origin, undotted
 from raytrain.core.errors import InputError
 from raytrain.core.text import did_you_mean, read_chunks
@@ -94,6 +97,10 @@ def layer_at(path: KeyPath, node: Node) -> Node:
 
 def merge(base: Node, later: Node, path: KeyPath = ()) -> Node:
     """Merge mappings key by key, and a mapping of indices into a list. Anything else is replaced."""
+    if path == ("parallel",):
+        base, later = _with_auto_spelt_out(base), _with_auto_spelt_out(later)
+    if path == ("model",) and (preset := later.find(("preset",))) and preset.value is not None:
+        base = _without_sizes(base, later)
     children = dict(base.children())
     edits_list = isinstance(base.value, list) and later.value and set(later.children()) <= set(children)
     if not isinstance(later.value, dict) or not (isinstance(base.value, dict) or edits_list):
@@ -103,6 +110,20 @@ def merge(base: Node, later: Node, path: KeyPath = ()) -> Node:
     for key, child in later.value.items():
         children[key] = merge(children[key], child, (*path, key)) if key in children else child
     return base.with_children(children)
+
+
+def _with_auto_spelt_out(parallel: Node) -> Node:
+    """So that `parallel.tensor=2` changes one key of `parallel: auto`, and `parallel=auto` keeps a `tensor_plan`."""
+    return Node(dict.fromkeys(LAYOUT_KEYS, parallel), parallel.origin) if parallel.value == "auto" else parallel
+
+
+def _without_sizes(model: Node, later: Node) -> Node:
+    """A later preset replaces the sizes of earlier layers, which would otherwise win over it."""
+    before, after = (selected_type(node.plain(), default="gpt") for node in (model, later))
+    states_kind = any(key in model.children() for key in ("type", "preset", "pretrained"))
+    if not isinstance(model.value, dict) or (states_kind and before != after):
+        return Node({}, model.origin)
+    return model.with_children({key: child for key, child in model.value.items() if key not in PRESET_KEYS})
 
 
 def _changes_type(base: Node, later: Node) -> bool:

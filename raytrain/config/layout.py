@@ -1,9 +1,10 @@
 """The arithmetic of spreading a batch and a model over workers."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from raytrain.config.schema.running import Parallel, Schedule
+from raytrain.config.schema.running import Parallel, Recompute, Schedule
 
 CHUNKED_SCHEDULES = ("interleaved", "zero_bubble", "zbv")
 ZERO_BUBBLE_SCHEDULES = ("zero_bubble", "zbv")
@@ -24,8 +25,58 @@ class Degrees:
         return self.data * self.pipeline * self.tensor
 
 
+@dataclass(frozen=True)
+class Layout:
+    """All that `parallel: auto` chooses."""
+
+    degrees: Degrees
+    sequence: bool
+    schedule: Schedule
+    stages: int
+    micro_batch_size: int
+    recompute: Recompute
+
+    @property
+    def chunks(self) -> int:
+        return self.stages // self.degrees.pipeline
+
+    def microbatches(self, global_batch_size: int) -> int:
+        return global_batch_size // self.degrees.data // self.micro_batch_size
+
+    def settings(self) -> dict[str, int | str]:
+        """As an experiment would state it."""
+        sizes = self.degrees
+        return {
+            "parallel.data": sizes.data,
+            "parallel.shard": sizes.shard > 1 and sizes.shard,
+            "parallel.tensor": sizes.tensor,
+            "parallel.sequence": self.sequence,
+            "parallel.pipeline": sizes.pipeline,
+            "parallel.schedule": self.schedule,
+            "parallel.chunks": self.chunks,
+            "parallel.micro_batch_size": self.micro_batch_size,
+            "performance.activation_checkpointing": self.recompute,
+        }
+
+
+def spreads(parallel: Parallel, workers: int) -> Iterator[Parallel]:
+    """Each way to fill in the degrees and the schedule that are `auto`, the plainest first. Not all can work."""
+
+    def options(stated: int | str, of: int) -> list[int]:
+        return [size for size in divisors(of) if stated in ("auto", size)]
+
+    for pipeline in options(parallel.pipeline, workers):
+        is_open = parallel.schedule == "auto" and pipeline > 1
+        for tensor in options(parallel.tensor, workers // pipeline):
+            if parallel.data in ("auto", data := workers // pipeline // tensor):
+                sizes = {"data": data, "pipeline": pipeline, "tensor": tensor}
+                for schedule in ("1f1b", "gpipe", *CHUNKED_SCHEDULES) if is_open else [schedule_of(parallel)]:
+                    yield parallel.model_copy(update=sizes | {"schedule": schedule})
+
+
 def degrees(parallel: Parallel, workers: int | None) -> Degrees:
-    """Resolve the `auto` degrees. If the stated ones do not divide `workers`, the product will differ from it."""
+    """The first `auto` degree takes all that the others leave. If the stated ones do not divide `workers`, the product
+    will differ from it."""
     stated = {"data": parallel.data, "pipeline": parallel.pipeline, "tensor": parallel.tensor}
     group = 1 if isinstance(parallel.shard, bool | str) else parallel.shard
     least = {"data": group, "pipeline": 1, "tensor": 1}

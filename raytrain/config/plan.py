@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from raytrain.config.layout import Degrees, schedule_of
+from raytrain.config.estimate import Estimate
+from raytrain.config.layout import Degrees, Layout
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.running import Precision, Schedule, TensorStyle
 
@@ -118,10 +119,9 @@ class Plan:
     """Unknown for a user's model that cannot be built without allocating it."""
     trained_parameters: int | None
     workers: Workers
-    degrees: Degrees
+    layout: Layout
     pipeline: Pipeline | None
     tensor: TensorSplit | None
-    micro_batch_size: int
     precision: Precision
     compile: bool
     compile_reason: str
@@ -130,9 +130,11 @@ class Plan:
     cuda_graphs: bool
     arithmetic: Arithmetic | None
     """Unknown where `parameters` is."""
+    estimate: Estimate | None
+    """Likewise."""
     loader_processes: int
     cautions: tuple[str, ...]
-    """Settings that do less on this layout than their names suggest."""
+    """Settings that do less on this layout than their names suggest, and memory that will not suffice."""
     circumstances: dict[str, Any]
     """What the `auto` values were chosen for. While these stay the same, a resumed run keeps its choices."""
     description: dict[str, Any]
@@ -141,6 +143,14 @@ class Plan:
     dropout: bool = True
     judged_by: str | None = None
     """The metric by which a sweep's scheduler may stop this run. A step that records it waits for the verdict."""
+
+    @property
+    def degrees(self) -> Degrees:
+        return self.layout.degrees
+
+    @property
+    def micro_batch_size(self) -> int:
+        return self.layout.micro_batch_size
 
     @property
     def first_step(self) -> int:
@@ -156,22 +166,13 @@ class Plan:
 
     @property
     def microbatches(self) -> int:
-        return self.experiment.train.global_batch_size // self.degrees.data // self.micro_batch_size
+        return self.layout.microbatches(self.experiment.train.global_batch_size)
 
     def choices(self) -> dict[str, Any]:
         """What the keys that may be `auto` came to."""
-        stages = self.pipeline.stages if self.pipeline else ()
-        return {
-            "parallel.data": self.degrees.data,
-            "parallel.pipeline": self.degrees.pipeline,
-            "parallel.tensor": self.degrees.tensor,
-            "parallel.shard": self.degrees.shard > 1 and self.degrees.shard,
-            "parallel.sequence": bool(self.tensor and self.tensor.sequence_blocks),
-            "parallel.schedule": self.pipeline.schedule if self.pipeline else schedule_of(self.experiment.parallel),
-            "parallel.chunks": len(stages) // self.degrees.pipeline or 1,
+        return self.layout.settings() | {
             "parallel.split": self.pipeline.starts if self.pipeline else [],
             "parallel.backend": self.workers.backend,
-            "parallel.micro_batch_size": self.micro_batch_size,
             "performance.precision": self.precision,
             "performance.compile": self.compile,
             "performance.fused_loss": self.fused_head is not None,

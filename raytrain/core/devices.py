@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import psutil
 import torch
 
 from raytrain.core.gpus import known_gpu
@@ -37,6 +38,8 @@ class Hardware:
     can_compile: bool
     backends: tuple[str, ...] = ("gloo", "nccl")
     """The collective libraries that its build of torch has."""
+    memory_bytes: float = math.inf
+    """A GPU's own, or that of a CPU's whole machine."""
 
 
 def describe_hardware(gpu: bool) -> Hardware:
@@ -47,6 +50,7 @@ def describe_hardware(gpu: bool) -> Hardware:
             fast_bf16=torch.cuda.get_device_capability()[0] >= 8,
             can_compile=importlib.util.find_spec("triton") is not None and _has_program("CC", "gcc"),
             backends=backends,
+            memory_bytes=torch.cuda.get_device_properties().total_memory,
         )
     features = torch.cpu.get_capabilities()
     return Hardware(
@@ -54,7 +58,16 @@ def describe_hardware(gpu: bool) -> Hardware:
         fast_bf16=any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "sve_bf16")),
         can_compile=_has_program("CXX", "clang++" if sys.platform == "darwin" else "g++"),
         backends=backends,
+        memory_bytes=_host_memory_bytes(),
     )
+
+
+def _host_memory_bytes() -> int:
+    """Within its container's limit."""
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
 
 
 def _has_program(variable: str, default: str) -> bool:
@@ -124,7 +137,8 @@ def choose_attention_kernel(device: torch.device, precision: str, length: int) -
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
     dtype = _AUTOCAST_TYPES.get(precision)
-    return torch.autocast(device.type, dtype, enabled=dtype is not None)
+    # The cache would hold a 16-bit copy of every weight for the whole forward pass, sharded or recomputed as it may be.
+    return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
 def dtype_of(precision: str) -> torch.dtype:
@@ -261,13 +275,6 @@ def is_out_of_memory(error: BaseException) -> bool:
         r"DefaultCPUAllocator: (can't allocate|not enough) memory|CUDA error: out of memory", str(error)
     )
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or said_so is not None
-
-
-def typical_flops(gpu: bool, precision: str, threads: int) -> float:
-    """A rough rate at which one worker trains, good enough to tell a run of seconds from one of minutes."""
-    if gpu:
-        return 2e13 if precision == "fp32" else 1e14
-    return threads * (5e10 if precision == "fp32" else 1e11)
 
 
 def peak_flops(device: torch.device, precision: str, tf32: bool) -> float:

@@ -13,6 +13,14 @@ class Gpu:
     """Dense products of 16-bit matrices, added up in fp32."""
     tf32_tflops: float
     fp32_tflops: float
+    memory_gib: float
+    """What programs get of it, which is a little less than its name says."""
+    memory_gb_per_s: float
+    link_gb_per_s: float
+    """To the other GPUs of its node, in one direction."""
+    network_gbit: float = 12.5
+    """Its share of the network of a node that is built for training with it."""
+    has_bf16: bool = True
 
     def peak_flops(self, precision: str, tf32: bool) -> float:
         full = self.tf32_tflops if tf32 else self.fp32_tflops
@@ -20,21 +28,22 @@ class Gpu:
 
 
 GPUS = (
-    Gpu("B200", r"\bB200", 2250, 1100, 75),
-    Gpu("H200 NVL", r"H200 NVL", 835, 417, 60),
-    Gpu("H200", r"H200", 989, 494, 67),
-    Gpu("H100 NVL", r"H100 NVL", 835, 417, 60),
-    Gpu("H100 PCIe", r"H100 PCIe", 756, 378, 51),
-    Gpu("H100", r"H100", 989, 494, 67),
-    Gpu("A100", r"A100\b", 312, 156, 19.5),
-    Gpu("L40S", r"L40S", 362, 183, 91.6),
-    Gpu("L4", r"\bL4\b", 121, 60, 30.3),
-    Gpu("A10", r"\bA10\b", 125, 62.5, 31.2),
-    Gpu("RTX 4090", r"RTX 4090$", 165, 82.6, 82.6),
-    Gpu("RTX 3090", r"RTX 3090$", 71, 35.6, 35.6),
-    Gpu("V100", r"V100-SXM", 125, 15.7, 15.7),
-    Gpu("T4", r"\bT4\b", 65, 8.1, 8.1),
-    Gpu("MI300X", r"MI300X", 1307, 654, 163),
+    Gpu("B200", r"\bB200", 2250, 1100, 75, 179, 7700, 900, 400),
+    Gpu("H200 NVL", r"H200 NVL", 835, 417, 60, 140, 4800, 64),
+    Gpu("H200", r"H200", 989, 494, 67, 140, 4800, 450, 400),
+    Gpu("H100 NVL", r"H100 NVL", 835, 417, 60, 93, 3900, 64),
+    Gpu("H100 PCIe", r"H100 PCIe", 756, 378, 51, 79, 2000, 64),
+    Gpu("H100", r"H100", 989, 494, 67, 79, 3350, 450, 400),
+    Gpu("A100 40GB", r"A100\b.*40GB", 312, 156, 19.5, 39.5, 1555, 300, 200),
+    Gpu("A100", r"A100\b", 312, 156, 19.5, 79, 2039, 300, 200),
+    Gpu("L40S", r"L40S", 362, 183, 91.6, 44.5, 864, 32),
+    Gpu("L4", r"\bL4\b", 121, 60, 30.3, 22, 300, 32),
+    Gpu("A10", r"\bA10\b", 125, 62.5, 31.2, 22, 600, 32),
+    Gpu("RTX 4090", r"RTX 4090$", 165, 82.6, 82.6, 23.5, 1008, 32),
+    Gpu("RTX 3090", r"RTX 3090$", 71, 35.6, 35.6, 23.5, 936, 32),
+    Gpu("V100", r"V100-SXM|V100$", 125, 15.7, 15.7, 15.7, 900, 150, has_bf16=False),
+    Gpu("T4", r"\bT4\b", 65, 8.1, 8.1, 14.7, 320, 16, has_bf16=False),
+    Gpu("MI300X", r"MI300X", 1307, 654, 163, 192, 5300, 448, 400),
 )
 
 

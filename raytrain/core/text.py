@@ -91,3 +91,17 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 def listed(items: Iterable[object], conjunction: str = "or") -> str:
     *first, last = map(str, items)
     return f"{', '.join(first)} {conjunction} {last}" if first else last
+
+
+def in_bytes(count: float) -> str:
+    for unit, size in (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= size:
+            return f"{count / size:,.{0 if count >= 100 * size else 1}f} {unit}"
+    return f"{count:.0f} B" if count else "0"
+
+
+def in_time(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60), ("s", 0.5)):
+        if seconds >= 2 * size:
+            return f"{seconds / max(size, 1):,.1f} {unit}"
+    return f"{1000 * seconds:.0f} ms"

@@ -37,7 +37,7 @@ from raytrain.data.text.tokenizers import (
 )
 
 _CLUSTER_PAYS_FROM_BYTES = 256_000_000
-_BPE_SIZE, _BPE_LEARNS_FROM_CHARACTERS = 8192, 200_000_000
+BPE_SIZE, _BPE_LEARNS_FROM_CHARACTERS = 8192, 200_000_000
 
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 """Takes what is being done and to how many bytes, and gives a function to call with those that have been done."""
@@ -128,7 +128,7 @@ class Tokenizing:
     def _fitted(self, kind: str) -> Tokenizer:
         """An alphabet must hold the validation text too, where a BPE can encode any."""
         inputs = [one for both in self._inputs for one in (both if kind == "char" else both[:1])]
-        size = self._config.vocab_size or _BPE_SIZE
+        size = self._config.vocab_size or BPE_SIZE
 
         def fit(draft: Path) -> None:
             with self._means.progress(f"fitting the {kind} tokenizer", sum(one.size for one in inputs)) as on_read:

@@ -114,7 +114,7 @@ def memory_advice(plan: Plan) -> str:
     performance, degrees = plan.experiment.performance, plan.degrees
     helps = {
         f"parallel.micro_batch_size below {plan.micro_batch_size}": plan.micro_batch_size > 1,
-        "performance.activation_checkpointing=full": performance.activation_checkpointing != "full",
+        "performance.activation_checkpointing=full": plan.layout.recompute != "full",
         "parallel.shard=true": degrees.shard < degrees.data,
         "performance.offload=true": plan.workers.gpu and not performance.offload,
         "performance.precision=bf16": plan.precision == "fp32",

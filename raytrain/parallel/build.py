@@ -77,7 +77,7 @@ def _fuse_head(blueprint: Blueprint, plan: Plan, tensor: TensorParallel) -> Fuse
 
 
 def _wrap_blocks(blueprint: Blueprint, plan: Plan) -> None:
-    recompute = plan.experiment.performance.activation_checkpointing
+    recompute = plan.layout.recompute
     names = [name for name in blueprint.blocks if name != plan.fused_head and recompute != "none"]
     for block in dict.fromkeys(map(blueprint.module.get_submodule, names)):
         block.forward = recomputing(block, recompute)

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raytrain.core import devices
 from raytrain.core.batch import Batch
+from raytrain.parallel.fakes import FakeTensor
 from raytrain.parallel.fused_head import FusedHead
 from raytrain.parallel.mesh import Mesh
 
@@ -42,7 +43,8 @@ class PlainExecutor:
     def __init__(self, module: nn.Module, mesh: Mesh, setting: Setting) -> None:
         self._scored = _Scored(module, setting)
         self.averages_unsharded_weights = mesh.data.size > 1 and mesh.shards.size == 1
-        self._replicated = _replicate(self._scored, mesh) if self.averages_unsharded_weights else None
+        is_dry = any(isinstance(weight, FakeTensor) for weight in module.parameters())  # DDP would read their values
+        self._replicated = _replicate(self._scored, mesh) if self.averages_unsharded_weights and not is_dry else None
 
     def forward_backward(self, microbatches: Sequence[Batch], score: Score) -> None:
         # Sharded gradients are exchanged after every microbatch: holding them back would mean holding them whole.

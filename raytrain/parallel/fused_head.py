@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from raytrain.core import devices
 from raytrain.core.batch import IGNORE, has_labels
 from raytrain.core.errors import InputError
+from raytrain.parallel.fakes import FakeTensor
 from raytrain.parallel.tensor.collectives import whole_for_parts
 from raytrain.parallel.tensor.layers import SplitLogits
 
@@ -59,7 +60,7 @@ class FusedHead:
             self._labels = None
 
     def scores_in(self, output: Tensor) -> tuple[Tensor, Tensor]:
-        if output.data_ptr() != self._scores.data_ptr():
+        if output.untyped_storage() is not self._scores.untyped_storage():
             raise InputError(f"On this batch the model goes on after its output layer, unlike on the first. {_INSTEAD}")
         return output[0], output[1]
 
@@ -75,7 +76,8 @@ class FusedHead:
         hidden, labels = hidden.to(devices.compute_dtype(hidden)).flatten(0, -2), self._labels.flatten().long()
         if self._split:
             hidden = whole_for_parts(hidden, self._split.axis, 0)
-        if not devices.runs_ahead(hidden.device):  # where it costs no wait, prompts and padding are left out
+        # Where it costs no wait, prompts and padding are left out.
+        if not devices.runs_ahead(hidden.device) and not isinstance(labels, FakeTensor):
             hidden, labels = hidden[labels != IGNORE], labels[labels != IGNORE]
         with torch.autocast(hidden.device.type, enabled=False):
             scores = _Scores.apply(self, torch.is_grad_enabled(), labels, hidden, self._layer.weight, self._layer.bias)

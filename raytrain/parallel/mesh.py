@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -52,7 +53,7 @@ class Mesh:
     def __init__(self, degrees: Degrees, device: torch.device, timeout_s: float) -> None:
         self.device = device
         self._timeout = timedelta(seconds=timeout_s)
-        self._grid = torch.arange(degrees.workers).view(degrees.pipeline, -1, degrees.shard, degrees.tensor)
+        self._grid = np.arange(degrees.workers).reshape(degrees.pipeline, -1, degrees.shard, degrees.tensor)
         self._axes: dict[str, Axis | None] = {}
         self.world = self._along(0, 1, 2, 3)
         self.pipeline = self._along(0)
@@ -61,26 +62,27 @@ class Mesh:
         self.replicas = self._along(1)
         self.shards = self._along(2)
         self.tensor = self._along(3)
+        self.sharding = self._for_sharding() if degrees.shard > 1 else None
+        """The data axis, in the form that FSDP takes."""
 
     def across_stages(self, places: tuple[int, ...]) -> Axis | None:
         """The ranks at these places of this rank's pipeline, if it is among them. All ranks must ask alike."""
-        return self._join(self._grid[list(places)].flatten(1).T.tolist())
+        return self._join(self._grid[list(places)].reshape(len(places), -1).T.tolist())
 
     def hosts(self) -> Axis:
         """All ranks in a new group that talks between their CPUs: it waits for no device, and may serve a thread."""
         return Axis(dist.new_group(backend="gloo", timeout=self._timeout), self.world.size, self.world.rank)
 
-    def sharding_mesh(self) -> DeviceMesh:
-        """The data axis, in the form that FSDP takes."""
+    def _for_sharding(self) -> DeviceMesh:
         if self.replicas.size == 1:
             return DeviceMesh.from_group(self.shards.group, self.device.type)
-        ranks = self._grid[self.pipeline.rank, :, :, self.tensor.rank]
+        ranks = self._grid[self.pipeline.rank, :, :, self.tensor.rank].tolist()
         groups = [self.replicas.group, self.shards.group]
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=("replicas", "shards"))
 
     def _along(self, *dims: int) -> Axis:
-        innermost = self._grid.movedim(dims, tuple(range(-len(dims), 0)))
-        axis = self._join(innermost.reshape(-1, math.prod(self._grid.size(dim) for dim in dims)).tolist())
+        innermost = np.moveaxis(self._grid, dims, tuple(range(-len(dims), 0)))
+        axis = self._join(innermost.reshape(-1, math.prod(self._grid.shape[dim] for dim in dims)).tolist())
         assert axis
         return axis
 

@@ -21,7 +21,7 @@ class Sharding:
 
     def __init__(self, mesh: Mesh, tensors: ModuleTensors, kept_whole: Iterable[str], uses_all_weights: bool) -> None:
         self._mesh, self._tensors = mesh, tensors
-        self._device_mesh = mesh.sharding_mesh() if mesh.shards.size > 1 else None
+        self._device_mesh = mesh.sharding
         self._kept_whole = set(kept_whole)
         self._units: list[FSDPModule] = []
         self._used: set[str] | None = None if uses_all_weights else set()

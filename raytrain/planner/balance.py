@@ -3,6 +3,15 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
+_FLOPS_PER_WEIGHT = 3000
+"""Clearing a weight's gradient, exchanging it and updating the weight is bound by memory, and takes about as long as
+this much arithmetic. It is all that an embedding costs."""
+
+
+def stage_cost(forward_flops: float, weights: float) -> int:
+    """Of a step. The backward pass costs two forward ones."""
+    return round(3 * forward_flops + _FLOPS_PER_WEIGHT * weights)
+
 
 def balance(costs: Sequence[int], parts: int) -> list[int]:
     """Where each part begins, for the smallest largest sum, and then for sums that are near to even."""

@@ -1,7 +1,6 @@
 """What the file alone does not show to be wrong, or to have no effect."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Tensor
 
@@ -42,14 +41,14 @@ def check_against_data(experiment: Experiment, data: DataSummary) -> None:
         raise refusal(experiment, *found)
 
 
-def check_pretrained(experiment: Experiment, data: DataSummary, sizes: Transformer, settled: dict[str, Any]) -> None:
+def check_pretrained(experiment: Experiment, data: DataSummary, sizes: Transformer) -> None:
     """Only now are its sizes known, and they are not the user's to change."""
     if (sizes.vocab_size or 0) < (data.vocab_size or 0):
         raise InputError(
             f"it has {sizes.vocab_size:,} tokens, and the data {data.vocab_size:,}. Use its own tokenizer."
         )
     _check_length(experiment, sizes.max_seq_len)
-    check(experiment, model=sizes, **settled)
+    check(experiment, model=sizes)
 
 
 def check_against_model(experiment: Experiment, data: DataSummary, blueprint: Blueprint) -> None:
@@ -95,7 +94,7 @@ def _check_labels_are_shifted(batch: Batch) -> None:
         )
 
 
-def check_user_code(experiment: Experiment, layout: Degrees) -> None:
+def check_user_code(experiment: Experiment) -> None:
     """A misspelt name shows here at once, and not after the workers have started."""
     for key, reference in experiment.references().items():
         with blaming(experiment, key):
@@ -107,7 +106,9 @@ def check_user_code(experiment: Experiment, layout: Degrees) -> None:
         ):
             raise refusal(experiment, Conflict((f"{key}.args", f"{key}.type"), f"{section.type} rejects these: {why}."))
 
-    within_tensors = layout.tensor > 1 or layout.shard > 1
+
+def check_optimizer(experiment: Experiment, layout: Degrees) -> None:
+    optimizer, within_tensors = experiment.optimizer, layout.tensor > 1 or layout.shard > 1
     if isinstance(optimizer, UserCode) and (within_tensors or layout.pipeline > 1):
         with blaming(experiment, "optimizer.type"):
             if not updates_parts_alike(optimizer, within_tensors=within_tensors):
@@ -118,10 +119,10 @@ def check_user_code(experiment: Experiment, layout: Degrees) -> None:
                 )
 
 
-def check_profile(experiment: Experiment, layout: Degrees) -> None:
+def check_profile(experiment: Experiment, workers: int) -> None:
     ranks = experiment.profile.ranks if experiment.profile else "all"
-    if ranks != "all" and max(ranks) >= layout.workers:
-        message = f"there is no rank {max(ranks)}. Name ranks up to {layout.workers - 1}, or `all`."
+    if ranks != "all" and max(ranks) >= workers:
+        message = f"there is no rank {max(ranks)}. Name ranks up to {workers - 1}, or `all`."
         raise refusal(experiment, Conflict(("profile.ranks",), message))
 
 

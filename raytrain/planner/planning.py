@@ -4,36 +4,43 @@ import math
 from functools import cache, partial
 from typing import Any
 
-from raytrain.config.layout import Degrees, degrees, divisors, microbatch_need, schedule_of
+from raytrain.config.layout import Degrees, Layout, degrees
 from raytrain.config.loader import blaming, check, refusal
-from raytrain.config.plan import DataSummary, Plan, Start, Workers
+from raytrain.config.plan import DataSummary, Pipeline, Plan, Start, TensorSplit, Workers
 from raytrain.config.rules import Conflict
 from raytrain.config.schema.base import Section, UserCode
-from raytrain.config.schema.data import ChatData
+from raytrain.config.schema.data import ChatData, SyntheticData
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.model import Pretrained
 from raytrain.config.schema.running import Parallel, Performance, Precision
 from raytrain.core import devices
+from raytrain.core.batch import Batch
 from raytrain.core.blueprint import Blueprint
 from raytrain.core.text import listed
+from raytrain.data.batches import Batches
+from raytrain.data.sources import open_source
 from raytrain.models.pretrained import built_in_for
-from raytrain.planner.acceleration import choose_compile, choose_cuda_graphs, choose_fused_head
+from raytrain.planner.acceleration import Acceleration, Accelerator
 from raytrain.planner.checks import (
     cautions,
     check_against_data,
     check_against_model,
+    check_optimizer,
     check_pretrained,
     check_profile,
     check_user_code,
 )
-from raytrain.planner.resources import Resources, choose_workers
-from raytrain.planner.spreading import first_microbatch, outline_model, spread_model
+from raytrain.planner.choosing import Chooser
+from raytrain.planner.estimates.estimator import Estimator
+from raytrain.planner.estimates.machine import machine_of
+from raytrain.planner.resources import Resources, choose_workers, workers_per_node
+from raytrain.planner.search import open_layouts
+from raytrain.planner.spreading import outline_model, spread_model, tensor_styles
 from raytrain.planner.survey import Survey
 from raytrain.runs.folder import Attempt
 
-_CPU_TOKEN_BUDGET, _GPU_TOKEN_BUDGET = 2048, 8192
-_TOKENS_IN_OTHER_SAMPLES = 32
-"""What a sample that is not tokens counts as."""
+_TOKENS_AT_ONCE, _TOKENS_IN_OTHER_SAMPLES = 2048, 32
+"""For a model of which nothing is known: a microbatch's tokens, and what a sample that is not tokens counts as."""
 _LARGE_MODEL = 200_000_000
 _KEPT_CHOICES = ("parallel", "performance")
 
@@ -48,83 +55,151 @@ def make_plan(
     earlier: Attempt | None = None,
 ) -> Plan:
     """`workers` settles their number. `earlier` is the run's last attempt, whose choices may still hold."""
-    scaling = experiment.scaling.with_workers(workers) if workers else experiment.scaling
-    count, gpu, reserved = choose_workers(experiment.model_copy(update={"scaling": scaling}), resources)
-    hardware = resources.hardware(gpu)
-    circumstances = {
-        "workers": count,
+    return Planner(experiment, data, resources, start=start, workers=workers, earlier=earlier).plan()
+
+
+class Planner:
+    def __init__(
+        self,
+        stated: Experiment,
+        data: DataSummary,
+        resources: Resources,
+        *,
+        start: Start | None = None,
+        workers: int | None = None,
+        earlier: Attempt | None = None,
+        needs_estimate: bool = False,
+    ) -> None:
+        self._stated, self._data, self._start = stated, data, start
+        scaling = stated.scaling.with_workers(workers) if workers else stated.scaling
+        count, self._gpu, self._reserved = choose_workers(stated.model_copy(update={"scaling": scaling}), resources)
+        hardware = self._hardware = resources.hardware(self._gpu)
+        per_node = workers_per_node(resources, count, self._reserved)
+        self._circumstances = _circumstances(stated, count, per_node, hardware)
+        keeps_choices = earlier and _with_new_keys(earlier["circumstances"], self._circumstances) == self._circumstances
+        experiment = _with_choices(stated, earlier["choices"]) if earlier and keeps_choices else stated
+
+        self._steps = _steps(experiment, data, start)
+        experiment, sized = _settled(experiment, data, count, self._steps)
+        self._experiment = experiment
+        wanted = experiment.performance.precision
+        self._precision: Precision = wanted if wanted != "auto" else "bf16" if hardware.fast_bf16 else "fp32"
+        cores = self._reserved["CPU"] or 1
+        self.machine = machine_of(experiment, hardware, self._precision, gpu=self._gpu, cores=cores, per_node=per_node)
+
+        self.blueprint = outline_model(experiment, data, is_needed=needs_estimate or _needs_model(experiment, count))
+        self._source = cache(partial(open_source, experiment, data))
+        survey = Survey(self.blueprint, cache(partial(self.example, 2))) if self.blueprint else None
+        if self.blueprint:
+            check_against_model(experiment, data, self.blueprint)
+        self._arithmetic, batch = survey.arithmetic() if survey else None, experiment.train.global_batch_size
+        flops = self._arithmetic.of(batch, batch * data.tokens_per_sample) if self._arithmetic else 0
+        step_seconds = flops / count / self.machine.product_flops
+        self._accelerator = Accelerator(
+            experiment, data, survey, hardware, self._gpu, self._precision, step_seconds, self._steps
+        )
+        self._realize = cache(self._make_real)
+        self.estimator = self.chooser = None
+        if survey:
+            styles = tensor_styles(survey.blueprint, experiment)
+            anatomy = survey.anatomy(styles, _longest(experiment, data), self._precision, self._gpu)
+            self.estimator = Estimator(experiment, anatomy, self._precision, self._steps, self._accelerator.suited_to)
+            self.chooser = Chooser(sized, survey.blueprint, self.estimator, self.machine, self._realize)
+
+    def plan(self) -> Plan:
+        experiment, data, blueprint = self._experiment, self._data, self.blueprint
+        layout = self.chooser.best() if self.chooser else self._blind_layout()
+        backend, tensor, pipeline, faster = self._realize(layout)
+        estimate = self.estimator.estimate(layout, self.machine, pipeline) if self.estimator else None
+        shortage = [self.chooser.shortage(estimate)] if self.chooser and estimate and not estimate.fits else []
+
+        weights = list(blueprint.module.parameters()) if blueprint else []
+        parameters = sum(weight.numel() for weight in weights)
+        memory_is_tight = layout.degrees.shard > 1 or layout.recompute != "none" or parameters > _LARGE_MODEL
+        threads, loader_processes = max(1, int(self._reserved["CPU"])), experiment.data.workers
+        if loader_processes == "auto":
+            loader_processes = 2 if self._gpu and isinstance(experiment.data, UserCode) else 0
+        idle = cautions(self._stated, layout.degrees, self._gpu, compiles=faster.compile)
+        return Plan(
+            experiment=self._stated,
+            data=data,
+            steps=self._steps,
+            parameters=parameters if blueprint else None,
+            trained_parameters=sum(w.numel() for w in weights if w.requires_grad) if blueprint else None,
+            workers=Workers(self._gpu, threads, self._reserved, self._hardware.name, backend, memory_is_tight),
+            layout=layout,
+            pipeline=pipeline,
+            tensor=tensor,
+            precision=self._precision,
+            compile=faster.compile,
+            compile_reason=faster.compile_reason,
+            fused_head=faster.fused_head,
+            cuda_graphs=faster.cuda_graphs,
+            arithmetic=self._arithmetic,
+            estimate=estimate,
+            loader_processes=loader_processes,
+            cautions=(*data.cautions, *idle, *shortage),
+            description=_description(experiment, data, blueprint) | {"fused_head": faster.fused_head},
+            circumstances=self._circumstances,
+            start=self._start,
+        )
+
+    def _make_real(self, layout: Layout) -> tuple[str, TensorSplit | None, Pipeline | None, Acceleration]:
+        """Raises if something refuses this layout."""
+        experiment, tensor, pipeline = self._experiment, None, None
+        check_optimizer(experiment, layout.degrees)
+        backend = _backend(experiment, layout.degrees, self._gpu, self._hardware)
+        if self.blueprint and self.estimator:
+            tensor, pipeline = spread_model(self.blueprint, experiment, self.estimator.anatomy, self.example, layout)
+        return backend, tensor, pipeline, self._accelerator.chosen_for(layout, tensor)
+
+    def example(self, samples: int) -> Batch:
+        """A microbatch of the first step."""
+        ranks = max(self._experiment.train.global_batch_size // samples, 1)
+        return Batches(self._source(), self._experiment, ranks=ranks).train(step=1).rows(0, samples)
+
+    def _blind_layout(self) -> Layout:
+        sizes = next(open_layouts(self._experiment, None, self.machine.per_node))
+        most = _TOKENS_AT_ONCE // (self._data.longest_sample or _TOKENS_IN_OTHER_SAMPLES)
+        return next((layout for layout in reversed(sizes) if layout.micro_batch_size <= most), sizes[0])
+
+
+def _settled(experiment: Experiment, data: DataSummary, workers: int, steps: int) -> tuple[Experiment, Experiment]:
+    """With its workers and steps, checked. The second also has a pretrained model's sizes, for the rules to read."""
+    length = {"max_steps": steps, "epochs": None, "max_tokens": None}
+    settled = {"scaling": experiment.scaling.with_workers(workers), "train": experiment.train.model_copy(update=length)}
+    check(experiment, **settled)
+    sized = experiment = experiment.model_copy(update=settled)
+    if isinstance(experiment.model, Pretrained):
+        with blaming(experiment, "model.pretrained"):
+            check_pretrained(experiment, data, sizes := built_in_for(experiment.model))
+        sized = experiment.model_copy(update={"model": sizes})
+    check_against_data(experiment, data)
+    check_user_code(experiment)
+    check_profile(experiment, workers)
+    return experiment, sized
+
+
+def _needs_model(experiment: Experiment, workers: int) -> bool:
+    parallel = experiment.parallel
+    is_only_copied = degrees(parallel, workers).data == workers and "auto" not in (parallel.tensor, parallel.pipeline)
+    return not is_only_copied or experiment.performance.activation_checkpointing != "none"
+
+
+def _longest(experiment: Experiment, data: DataSummary) -> int:
+    return experiment.data.seq_len if isinstance(experiment.data, SyntheticData) else data.longest_sample
+
+
+def _circumstances(experiment: Experiment, workers: int, per_node: int, hardware: devices.Hardware) -> dict[str, Any]:
+    return {
+        "workers": workers,
+        "workers_per_node": per_node,
         "device": hardware.name,
+        "memory_gib": round(hardware.memory_bytes / 2**30) if math.isfinite(hardware.memory_bytes) else None,
+        "network_gbit": experiment.scaling.network_gbit,
         "compiler": hardware.can_compile,
         **{section: experiment.public()[section] for section in _KEPT_CHOICES},
     }
-    stated = experiment
-    if earlier and _with_new_keys(earlier["circumstances"]) == circumstances:
-        experiment = _with_choices(experiment, earlier["choices"])
-
-    steps = _steps(experiment, data, start)
-    length = {"max_steps": steps, "epochs": None, "max_tokens": None}
-    settled = {"scaling": experiment.scaling.with_workers(count), "train": experiment.train.model_copy(update=length)}
-    check(experiment, **settled)
-    if isinstance(experiment.model, Pretrained):
-        with blaming(experiment, "model.pretrained"):
-            check_pretrained(experiment, data, built_in_for(experiment.model), settled)
-    layout = degrees(experiment.parallel, count)
-    check_against_data(experiment, data)
-    check_user_code(experiment, layout)
-    check_profile(experiment, layout)
-
-    backend = _backend(experiment, layout, gpu, hardware)
-    micro_batch_size = _micro_batch_size(experiment, data, layout, gpu)
-    parameters = trained = tensor = pipeline = survey = None
-    if blueprint := outline_model(experiment, data, layout):
-        check_against_model(experiment, data, blueprint)
-        example = cache(partial(first_microbatch, experiment, data, layout, micro_batch_size))
-        tensor, pipeline = spread_model(blueprint, experiment, data, layout, micro_batch_size, example)
-        parameters = sum(weight.numel() for weight in blueprint.module.parameters())
-        trained = sum(weight.numel() for weight in blueprint.module.parameters() if weight.requires_grad)
-        survey = Survey(blueprint, example)
-    recomputes = experiment.performance.activation_checkpointing != "none"
-    memory_is_tight = layout.shard > 1 or recomputes or (parameters or 0) > _LARGE_MODEL
-    each = Workers(gpu, max(1, int(reserved["CPU"])), reserved, hardware.name, backend, memory_is_tight)
-    precision: Precision = "bf16" if hardware.fast_bf16 else "fp32"
-    if experiment.performance.precision != "auto":
-        precision = experiment.performance.precision
-
-    arithmetic, batch = survey.arithmetic() if survey else None, experiment.train.global_batch_size
-    flops = arithmetic.of(batch, batch * data.tokens_per_sample) if arithmetic else 0
-    step_seconds = flops / count / devices.typical_flops(gpu, precision, each.threads)
-    compile_, compile_reason = choose_compile(experiment, layout, hardware, step_seconds * steps if survey else None)
-    tokens = micro_batch_size * max(data.longest_sample, 1)
-    fused_head = choose_fused_head(experiment, survey, tensor, pipeline, precision, tokens)
-    microbatches = batch // layout.data // micro_batch_size
-    cuda_graphs = choose_cuda_graphs(experiment, data, blueprint, count, gpu, precision, step_seconds, microbatches)
-
-    loader_processes = experiment.data.workers
-    if loader_processes == "auto":
-        loader_processes = 2 if gpu and isinstance(experiment.data, UserCode) else 0
-    return Plan(
-        experiment=stated,
-        data=data,
-        steps=steps,
-        parameters=parameters,
-        trained_parameters=trained,
-        workers=each,
-        degrees=layout,
-        pipeline=pipeline,
-        tensor=tensor,
-        micro_batch_size=micro_batch_size,
-        precision=precision,
-        compile=compile_,
-        compile_reason=compile_reason,
-        fused_head=fused_head,
-        cuda_graphs=cuda_graphs,
-        arithmetic=arithmetic,
-        loader_processes=loader_processes,
-        cautions=(*data.cautions, *cautions(stated, layout, gpu, compiles=compile_)),
-        description=_description(experiment, data, blueprint) | {"fused_head": fused_head},
-        circumstances=circumstances,
-        start=start,
-    )
 
 
 def _description(experiment: Experiment, data: DataSummary, blueprint: Blueprint | None) -> dict[str, Any]:
@@ -138,10 +213,10 @@ def _description(experiment: Experiment, data: DataSummary, blueprint: Blueprint
     }
 
 
-def _with_new_keys(circumstances: dict[str, Any]) -> dict[str, Any]:
-    """The raytrain that stored these may have known fewer settings."""
+def _with_new_keys(stored: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:
+    """The raytrain that stored these may have known fewer settings and circumstances."""
     defaults = {"parallel": Parallel().model_dump(), "performance": Performance().model_dump()}
-    return circumstances | {name: defaults[name] | circumstances[name] for name in _KEPT_CHOICES}
+    return present | stored | {name: defaults[name] | stored[name] for name in _KEPT_CHOICES}
 
 
 def _with_choices(experiment: Experiment, choices: dict[str, Any]) -> Experiment:
@@ -183,17 +258,3 @@ def _backend(experiment: Experiment, layout: Degrees, gpu: bool, hardware: devic
     if reason:
         raise refusal(experiment, Conflict(("parallel.backend",), reason))
     return backend
-
-
-def _micro_batch_size(experiment: Experiment, data: DataSummary, layout: Degrees, gpu: bool) -> int:
-    if experiment.parallel.micro_batch_size != "auto":
-        return experiment.parallel.micro_batch_size
-    share = experiment.train.global_batch_size // layout.data
-    budget = (_GPU_TOKEN_BUDGET if gpu else _CPU_TOKEN_BUDGET) // (data.longest_sample or _TOKENS_IN_OTHER_SAMPLES)
-    schedule, stages = schedule_of(experiment.parallel), layout.pipeline
-    busy = [
-        size
-        for size in divisors(share)
-        if share // size >= stages and not microbatch_need(schedule, stages, share // size)
-    ]
-    return max((size for size in busy if size <= budget), default=1)

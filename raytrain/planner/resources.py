@@ -13,6 +13,8 @@ from raytrain.config.schema.experiment import Experiment
 from raytrain.core import devices
 from raytrain.core.text import counted, listed
 
+_WITHOUT_GPUS = "Set scaling.use_gpu to false, or set RAY_ADDRESS to a GPU cluster. `plan --gpu KIND` describes one."
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -84,6 +86,12 @@ def most_workers(plan: Plan, free: Resources, *, running: int = 0) -> int:
     return next((n for n in counts if _fits(experiment, free, n, plan.workers.resources, running)), 0)
 
 
+def workers_per_node(resources: Resources, count: int, reserved: dict[str, float]) -> int:
+    """Ray packs them. If nodes differ, this is the size of the groups that every one can take."""
+    places = [room for room in _places(resources, count, reserved) if room]
+    return count if max(places) >= count else math.gcd(*places)
+
+
 def _uses_gpu(experiment: Experiment, resources: Resources) -> bool:
     scaling = experiment.scaling
     if scaling.use_gpu != "auto":
@@ -135,7 +143,7 @@ def _check_fit(experiment: Experiment, resources: Resources, count: int, reserve
     present = " and ".join(f"{resources.total(name):g} {name}" for name in short)
     keys = [f"scaling.resources_per_worker.{name}" for name in short if name in experiment.scaling.resources_per_worker]
     if "GPU" in short and not room:
-        keys, mend = [*keys, "scaling.use_gpu"], "Set scaling.use_gpu to false, or set RAY_ADDRESS to a GPU cluster."
+        keys, mend = [*keys, "scaling.use_gpu"], _WITHOUT_GPUS
     else:
         mend = f"There is room for {counted(room, 'such worker')}: ask for less, or use a larger cluster."
     where = "this machine" if resources.private else "the cluster"

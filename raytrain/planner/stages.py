@@ -19,11 +19,7 @@ from raytrain.models.modes import evaluation_mode
 from raytrain.parallel.pipeline.program import Program, Step
 from raytrain.parallel.pipeline.stages import stage_bounds
 from raytrain.parallel.pipeline.tracing import Tracer
-from raytrain.planner.balance import balance
-
-_FLOPS_PER_WEIGHT = 3000
-"""Clearing a weight's gradient, exchanging it and updating the weight is bound by memory, and takes about as long as
-this much arithmetic. It is all that an embedding costs."""
+from raytrain.planner.balance import balance, stage_cost
 
 
 @dataclass(frozen=True)
@@ -36,8 +32,8 @@ class Request:
     kept_whole: Sequence[str]
     """Modules that tensor parallelism wraps, and that no cut may enter."""
     microbatches: int
-    tokens: int
-    """In a microbatch."""
+    flops_of: Callable[[str], float]
+    """A module's forward pass on one microbatch."""
     example: Callable[[], Batch]
     """A microbatch. Only tracing needs it."""
 
@@ -91,11 +87,7 @@ def _chain_program(blueprint: Blueprint, request: Request) -> Program:
     steps = []
     entered: dict[str, int] = {}
     for index, name in reversed(list(enumerate(blueprint.chain))):
-        layers = [
-            layer for layer in blueprint.module.get_submodule(name).modules() if not isinstance(layer, nn.Embedding)
-        ]
-        multiplied = sum(weight.numel() for layer in layers for weight in layer.parameters(recurse=False))
-        steps.append(Step(name, ((), {}), (), flops=2 * multiplied * request.tokens))
+        steps.append(Step(name, ((), {}), (), flops=round(request.flops_of(name))))
         entered |= {name.rsplit(".", depth)[0]: index for depth in range(name.count(".") + 1)}
     return Program((), tuple(reversed(steps)), entered)
 
@@ -140,12 +132,8 @@ def _balanced_starts(program: Program, tensors: ModuleTensors, request: Request)
     costs = []
     for start, stop in pairwise([0, *places[1:], len(program.steps)]):
         steps = program.steps[start:stop]
-        arithmetic = (
-            3 * request.microbatches * sum(step.flops for step in steps)
-        )  # the backward pass costs two forward ones
-        costs.append(
-            arithmetic + _FLOPS_PER_WEIGHT * sum(tensors[name].numel() for name in _weights_of(steps, tensors))
-        )
+        weights = sum(tensors[name].numel() for name in _weights_of(steps, tensors))
+        costs.append(stage_cost(request.microbatches * sum(step.flops for step in steps), weights))
     return [str(program.steps[places[unit]].target) for unit in balance(costs, request.stages)[1:]]
 
 

@@ -1,8 +1,8 @@
 """What a model's forward pass costs, and which layer ends it. Where its class does not tell, a trace does."""
 
 import io
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cached_property
 
 import torch
@@ -12,8 +12,11 @@ from raytrain.config.plan import Arithmetic
 from raytrain.core.batch import Batch, has_labels
 from raytrain.core.blueprint import Blueprint
 from raytrain.core.quiet import environment
+from raytrain.data.buckets import padded_to
 from raytrain.parallel.pipeline.program import Program
 from raytrain.parallel.pipeline.tracing import Tracer
+from raytrain.planner.estimates.anatomy import Anatomy
+from raytrain.planner.estimates.dissection import dissect, guess
 
 Trace = tuple[Batch, Program]
 
@@ -33,6 +36,14 @@ class Survey:
         multiplied = sum(w.numel() for layer in layers for w in layer.parameters(recurse=False) if w.ndim > 1)
         return Arithmetic(passes * 2 * multiplied, 3 * 4 * self.blueprint.attention_width)
 
+    def anatomy(self, styles: Mapping[str, str], length: int, precision: str, gpu: bool) -> Anatomy:
+        """For samples of `length` tokens, if they are tokens."""
+        with _on_trial():
+            batch = self._example()
+            batch = padded_to(batch, length) if batch.tokens() and length else batch
+            return dissect(self.blueprint, styles, self.blueprint.adapt(batch), precision, gpu)
+        return guess(self.blueprint, styles, max(length, 1), precision)
+
     @cached_property
     def most_classes(self) -> int:
         return max((layer.out_features for layer in self._module.modules() if isinstance(layer, nn.Linear)), default=0)
@@ -51,19 +62,19 @@ class Survey:
         return self._trace(training=True)
 
     def _trace(self, *, training: bool) -> Trace | None:
-        """None if anything goes wrong: the model can be trained without, and the workers explain a real fault."""
         module, blocks = self._module.train(training), self.blueprint.blocks
         leaves = [name for name, layer in module.named_modules() if name and next(layer.children(), None) is None]
-        try:
-            with (
-                redirect_stdout(io.StringIO()),
-                environment({"PYTHONBREAKPOINT": "0"}),
-                torch.set_grad_enabled(training),
-            ):
-                batch = self.blueprint.adapt(self._example())
-                return batch, Tracer(module, [*blocks, *leaves], torch.device("cpu")).trace(batch, count_flops=training)
-        except (Exception, SystemExit):
-            return None
+        with _on_trial(), torch.set_grad_enabled(training):
+            batch = self.blueprint.adapt(self._example())
+            return batch, Tracer(module, [*blocks, *leaves], torch.device("cpu")).trace(batch, count_flops=training)
+        return None
+
+
+@contextmanager
+def _on_trial() -> Iterator[None]:
+    """Whatever goes wrong ends the block in silence: the model can be trained without, and workers explain a fault."""
+    with suppress(Exception, SystemExit), redirect_stdout(io.StringIO()), environment({"PYTHONBREAKPOINT": "0"}):
+        yield
 
 
 def _returned_layer(trace: Trace | None) -> str | None:

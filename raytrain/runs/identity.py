@@ -21,7 +21,7 @@ _START = "starting checkpoint"
 _IN_WORDS = {_CONTENT: "the data's content has changed", _START: "it does not start from the same weights"}
 # Where the data lies and how it is read show in its content.
 _READING = (*Origin.model_fields, "chat_template", "on_bad_row", "prepare_on", "workers")
-_NOT_LEARNING = [("train", "on_non_finite"), *(("data", key) for key in _READING)]
+_NOT_LEARNING = [("train", "on_non_finite"), ("model", "preset"), *(("data", key) for key in _READING)]
 _MAY_BE_FOLDERS = ("model.pretrained", "model.config", "data.tokenizer")
 _LENGTHS = ("train.max_steps", "train.epochs", "train.max_tokens")
 _UNSET = "unset"

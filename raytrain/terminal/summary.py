@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
+from raytrain.config.layout import Layout
 from raytrain.config.plan import Plan
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.model import HuggingFace
@@ -19,7 +20,7 @@ _PURPOSES = {"startup": "start-up", "data": "waiting for data"}
 
 def plan_rows(plan: Plan) -> Rows:
     experiment, data, degrees, workers = plan.experiment, plan.data, plan.degrees, plan.workers
-    model = [Path(experiment.model.type).name]
+    model = [getattr(experiment.model, "preset", None) or Path(experiment.model.type).name]
     if pretrained := getattr(experiment.model, "pretrained", None):
         model = [plan.description.get("built_in", {}).get("type", "hf"), pretrained]
     elif isinstance(experiment.model, HuggingFace):
@@ -48,31 +49,28 @@ def plan_rows(plan: Plan) -> Rows:
         yield "From", f"{start.run} at step {start.step:,}{', its weights only' * start.weights_only}"
 
     device = workers.device_name if workers.gpu else f"CPU, {counted(workers.threads, 'thread')} each"
-    microbatches = f"{counted(plan.microbatches, 'microbatch', 'microbatches')} of {plan.micro_batch_size}"
-    yield "Layout", f"{counted(degrees.workers, 'worker')} ({device}): {' x '.join(_axes(plan))}, {microbatches}"
+    layout = describe_layout(plan.layout, batch, is_traced=bool(plan.pipeline and plan.pipeline.opaque is not None))
+    yield "Layout", f"{counted(degrees.workers, 'worker')} ({device}): {layout}"
     stages = plan.pipeline.stages if plan.pipeline else ()
     for index, stage in enumerate(stages):
         place = f" on pipeline rank {stage.rank}" if len(stages) > degrees.pipeline else ""
         yield "", f"stage {index}{place}: {_abridged(stage.modules)} ({counted(stage.parameters, 'parameter')})"
 
-    performance = experiment.performance
-    savings = [f"{performance.activation_checkpointing} recomputation"] * (
-        performance.activation_checkpointing != "none"
-    )
-    savings += ["optimizer on the host"] * performance.offload
+    savings = [f"{plan.layout.recompute} recomputation"] * (plan.layout.recompute != "none")
+    savings += ["optimizer on the host"] * experiment.performance.offload
     savings += ["fused loss"] * bool(plan.fused_head) + ["CUDA graphs"] * plan.cuda_graphs
     reason = f" ({plan.compile_reason})" if plan.compile_reason else ""
     yield "Compute", ", ".join([plan.precision, *savings, f"{'compiled' if plan.compile else 'not compiled'}{reason}"])
 
 
-def _axes(plan: Plan) -> Iterator[str]:
-    degrees = plan.degrees
+def describe_layout(layout: Layout, global_batch_size: int, *, is_traced: bool = False) -> str:
+    degrees = layout.degrees
     sharding = "sharded" if degrees.shard == degrees.data else f"sharded in groups of {degrees.shard}"
-    yield f"data {degrees.data}" + (f" ({sharding})" if degrees.shard > 1 else "")
-    if plan.tensor:
-        yield f"tensor {degrees.tensor}" + (" (with sequence)" if plan.tensor.sequence_blocks else "")
-    if plan.pipeline:
-        yield f"pipeline {degrees.pipeline} ({plan.pipeline.schedule}{', traced' * (plan.pipeline.opaque is not None)})"
+    axes = [f"data {degrees.data}" + f" ({sharding})" * (degrees.shard > 1)]
+    axes += [f"tensor {degrees.tensor}" + " (with sequence)" * layout.sequence] * (degrees.tensor > 1)
+    axes += [f"pipeline {degrees.pipeline} ({layout.schedule}{', traced' * is_traced})"] * (degrees.pipeline > 1)
+    microbatches = counted(layout.microbatches(global_batch_size), "microbatch", "microbatches")
+    return f"{' x '.join(axes)}, {microbatches} of {layout.micro_batch_size}"
 
 
 def _abridged(modules: tuple[str, ...]) -> str:

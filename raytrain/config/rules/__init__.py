@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from raytrain.config.layout import spreads
 from raytrain.config.rules import data, layout, learning, speed
 from raytrain.config.rules.base import Conflict, Conflicts, Rules
+from raytrain.config.schema.running import Parallel
 
-__all__ = ["Conflict", "conflicts", "workable_counts"]
+__all__ = ["Conflict", "conflicts", "workable_counts", "workable_spreads"]
 
 
 def conflicts(sections: Mapping[str, Any]) -> Conflicts:
@@ -20,11 +22,11 @@ def conflicts(sections: Mapping[str, Any]) -> Conflicts:
     yield from _broken(speed.rules, sections)
     stated = sections["scaling"].num_workers if "scaling" in sections else None
     if not isinstance(stated, list):
-        yield from _broken(layout.rules, sections)
+        yield from _of_the_layout(sections)
     elif stated[0] > stated[1]:
         yield Conflict(("scaling.num_workers",), f"the least comes first. Use [{stated[1]}, {stated[0]}].")
     elif not any(workable_counts(sections)):
-        for conflict in _broken(layout.rules, _with_workers(sections, stated[1])):
+        for conflict in _of_the_layout(_with_workers(sections, stated[1])):
             yield replace(conflict, message=f"no number of workers in {stated} can work. With most: {conflict.message}")
 
 
@@ -32,8 +34,23 @@ def workable_counts(sections: Mapping[str, Any]) -> Iterator[int]:
     """The numbers of workers within `num_workers: [min, max]` that the layout and the batch allow, largest first."""
     least, most = sections["scaling"].num_workers
     for count in range(most, least - 1, -1):
-        if not any(_broken(layout.rules, _with_workers(sections, count))):
+        if not any(_of_the_layout(_with_workers(sections, count))):
             yield count
+
+
+def workable_spreads(sections: Mapping[str, Any]) -> Iterator[Parallel]:
+    """The `parallel` sections, with their degrees and schedule filled in, that a stated number of workers allows."""
+    for parallel in spreads(sections["parallel"], sections["scaling"].num_workers):
+        if not any(_broken(layout.rules, {**sections, "parallel": parallel})):
+            yield parallel
+
+
+def _of_the_layout(sections: Mapping[str, Any]) -> Conflicts:
+    """Those of the plainest layout, unless what is `auto` leaves another that works."""
+    found = list(_broken(layout.rules, sections))
+    may_vary = found and "parallel" in sections and "scaling" in sections and sections["scaling"].stated_count
+    if not (may_vary and any(True for _ in workable_spreads(sections))):
+        yield from found
 
 
 def _with_workers(sections: Mapping[str, Any], count: int) -> dict[str, Any]:

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 from pydantic.fields import FieldInfo
 
+from raytrain.config.presets import preset_in
+
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1, le=10**15)]
 Size = Annotated[int, Field(ge=1, le=2**24)]
@@ -59,7 +61,7 @@ def type_name(section: type[Section]) -> str:
 
 def selected_type(value: Any, default: str) -> str:
     keys = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    stated = keys.get("type", default)
+    stated = keys.get("type", preset_in(keys).get("type", default) if default == "gpt" else default)
     if default == "gpt" and stated in ("gpt", "llama", "auto") and PRETRAINED in keys:
         return PRETRAINED
     return USER_CODE if re.search(r"[:./]", str(stated)) else str(stated)

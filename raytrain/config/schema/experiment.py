@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, PrivateAttr
+from pydantic import Field, PrivateAttr, model_validator
 
 from raytrain.config.schema.base import RelativeToFile, Section, Text, UserCode
 from raytrain.config.schema.data import Data
@@ -81,7 +81,8 @@ class Experiment(Section):
     """Another run's checkpoint to begin with. `--from` sets it."""
 
     parallel: Parallel = Field(default_factory=Parallel)
-    """How the model and the batch are spread over the workers. `parallel: auto` leaves every key to raytrain."""
+    """How the model and the batch are spread over the workers. Keys that are `auto` get the values with the fastest
+    [estimate](planning.md) that fits, and `parallel: auto` makes them all so."""
     performance: Performance = Field(default_factory=Performance)
     """Precision, compilation, and ways to trade time for memory."""
     scaling: Scaling = Field(default_factory=Scaling)
@@ -109,6 +110,17 @@ class Experiment(Section):
     """Makes the file a [search](sweeps.md) over its own keys, with a run for each trial."""
 
     _source: Source = PrivateAttr(default_factory=Source)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_recomputation_open_with_the_layout(cls, value: Any) -> Any:
+        if not isinstance(value, dict) or not isinstance(performance := value.get("performance", {}), dict):
+            return value
+        parallel = value.get("parallel")
+        stated = [parallel.get(key) for key in ("shard", "tensor", "pipeline")] if isinstance(parallel, dict) else []
+        if "auto" not in (parallel, *stated):
+            return value
+        return value | {"performance": {"activation_checkpointing": "auto"} | performance}
 
     @property
     def source(self) -> Source:

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from raytrain.config.presets import GptPreset, LlamaPreset, preset_in
 from raytrain.config.schema.base import (
     PRETRAINED,
     USER_CODE,
@@ -62,12 +63,20 @@ class Transformer(Trained):
     init_std: Positive = 0.02
     """Standard deviation of the initial weights."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_preset(cls, value: Any) -> Any:
+        sizes = preset_in(value)
+        return sizes | value if sizes.get("type") == cls.model_fields["type"].default else value
+
 
 class Gpt(Transformer):
     """The GPT-2 architecture: learned positions, LayerNorm and GELU."""
 
     type: Literal["gpt"] = "gpt"
     """Selects this model."""
+    preset: GptPreset | None = None
+    """A published model's sizes, vocabulary and length, with new weights. Keys beside it win."""
     bias: bool = True
     """Give linear and normalisation layers a bias."""
     tie_embeddings: bool = True
@@ -90,6 +99,8 @@ class Llama(Transformer):
 
     type: Literal["llama"] = "llama"
     """Selects this model."""
+    preset: LlamaPreset | None = None
+    """A published model's sizes, vocabulary and length, with new weights. It implies this `type`."""
     kv_heads: Size | None = None
     """Key and value heads, each shared by a group of query heads. Default: `heads`."""
     rope_theta: Positive = 10000.0

@@ -21,8 +21,11 @@ WorkerRange = Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(min_le
 Wait = Duration | Annotated[float, Field(gt=0, le=1e6)]
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"]
 Precision = Literal["fp32", "bf16", "fp16"]
+Recompute = Literal["none", "selective", "full"]
 CompileLog = Literal["graphs", "guards", "breaks", "recompiles", "code"]
 TensorStyle = Literal["column", "row", "embedding", "logits", "column_gather", "row_split", "input", "partial"]
+LAYOUT_KEYS = ("data", "shard", "tensor", "sequence", "pipeline", "schedule", "chunks", "split", "micro_batch_size")
+"""What `parallel: auto` sets to `auto`."""
 
 
 class Parallel(Section):
@@ -30,25 +33,25 @@ class Parallel(Section):
     """Copies of the model, each with a slice of the batch. `auto`: as many as the workers allow."""
     shard: bool | Degree | Auto = False
     """`true` spreads weights, gradients and optimizer state over the `data` workers (FSDP). A number does so within
-    groups of that many, and replicates across the groups. `auto`: `false`."""
+    groups of that many, and replicates across the groups."""
     tensor: Degree | Auto = 1
-    """Workers that each hold a part of every large layer. `auto`: those that `data` and `pipeline` leave."""
+    """Workers that each hold a part of every large layer."""
     tensor_plan: dict[Text, TensorStyle] | None = None
     """How `tensor` splits each module, by name; `*` stands for one part of a name. Default: the model's own plan."""
     sequence: bool | Auto = False
-    """Between those layers, give each `tensor` worker a part of the sequence. `auto`: `false`."""
+    """Between those layers, give each `tensor` worker a part of the sequence."""
     sequence_dim: Annotated[int, Field(ge=0, le=7)] = 1
     """The axis of your own model's activations that `sequence` splits, and `dynamic_shapes: sequence` marks."""
     pipeline: Degree | Auto = 1
-    """Workers that each hold some of the model's layers. `auto`: those that `data` leaves."""
+    """Workers that each hold some of the model's layers."""
     schedule: Schedule | Auto = "1f1b"
-    """The order in which a pipeline runs its microbatches. `auto`: `1f1b`."""
+    """The order in which a pipeline runs its microbatches."""
     chunks: Annotated[int, Field(ge=1, le=64)] | Auto = "auto"
     """Stages on each pipeline worker. `auto`: 1 for `gpipe` and `1f1b`, otherwise 2, or as many as `split` names."""
     split: Annotated[list[Text], Field(min_length=1)] | Auto = "auto"
     """The modules at which stages begin; the first stage's may be left out. `auto`: stages of about equal cost."""
     micro_batch_size: Degree | Auto = "auto"
-    """Samples in one forward pass. `auto`: the most that fit a token budget and keep a pipeline busy."""
+    """Samples in one forward pass. `auto`: of those that fit, the fewest that are estimated to be as fast as any."""
     backend: Literal["nccl", "gloo", "ucc"] | Auto = "auto"
     """The library through which workers talk. `auto`: `nccl` on GPUs, `gloo` on CPUs."""
     timeout: Wait = "30m"
@@ -57,8 +60,7 @@ class Parallel(Section):
     @model_validator(mode="before")
     @classmethod
     def _expand_auto(cls, value: Any) -> Any:
-        keys = ["data", "shard", "tensor", "sequence", "pipeline", "schedule"]
-        return dict.fromkeys(keys, "auto") if value == "auto" else value
+        return dict.fromkeys(LAYOUT_KEYS, "auto") if value == "auto" else value
 
     @property
     def timeout_s(self) -> float:
@@ -83,8 +85,9 @@ class Performance(Section):
     cuda_graphs: bool | Auto = "auto"
     """Record the forward and backward pass once, and replay them. `auto`: for batches of one shape, and a built-in
     model of up to some hundred million parameters on a single GPU."""
-    activation_checkpointing: Literal["none", "selective", "full"] = "none"
-    """Recompute activations in the backward pass: all of each block's, or all but its matrix products and attention."""
+    activation_checkpointing: Recompute | Auto = "none"
+    """Recompute activations in the backward pass: all of each block's, or all but its matrix products and attention.
+    Default: `auto` if `parallel.shard`, `tensor` or `pipeline` is, and otherwise `none`."""
     offload: bool = False
     """Keep the optimizer's state in the host's memory, and run its update there."""
     tf32: bool = True
@@ -103,6 +106,8 @@ class Scaling(Section):
     """How often the workers restart from the last checkpoint after one of them died."""
     wait_for_room: Wait = "10m"
     """How long to wait for a cluster that is busy or has lost nodes. A number is seconds."""
+    network_gbit: Annotated[float, Field(ge=0.001, le=1e6)] | None = None
+    """What a node can send to the others in a second, for the estimates. Default: what is usual for its devices."""
 
     @property
     def stated_count(self) -> int | None:

@@ -36,7 +36,7 @@ class PipelineExecutor:
     def __init__(
         self, stages: Sequence[StageModule], pipeline: Pipeline, mesh: Mesh, deferred: DeferredGradients | None
     ) -> None:
-        self._stages, self._pipeline, self._mesh, self._deferred = stages, pipeline, mesh, deferred
+        self.stages, self._pipeline, self._mesh, self._deferred = stages, pipeline, mesh, deferred
         # A `PipelineStage` fixes its shapes at its first step, and would compute nonsense with others.
         self._schedule_for = lru_cache(_SHAPES_KEPT)(self._new_schedule)
 
@@ -52,7 +52,7 @@ class PipelineExecutor:
         ranks, own = [stage.rank for stage in self._pipeline.stages], self._mesh.pipeline.rank
         for number in range(len(microbatches)):
             activations: Sequence[Tensor] = ()
-            for stage in self._stages:
+            for stage in self.stages:
                 if stage.index > 0 and ranks[stage.index - 1] != own:
                     activations = self._receive(ranks[stage.index - 1])
                 stage.number = number
@@ -61,11 +61,11 @@ class PipelineExecutor:
                     self._send(activations, ranks[stage.index + 1])
 
     def _hand_out(self, microbatches: Sequence[Batch], score: Score) -> None:
-        for stage in self._stages:
+        for stage in self.stages:
             stage.microbatches, stage.score, stage.number = microbatches, score, None
 
     def _new_schedule(self, microbatches: int, _signature: str) -> Any:
-        stages = [_Stage(stage, len(self._pipeline.stages), self._mesh, self._deferred) for stage in self._stages]
+        stages = [_Stage(stage, len(self._pipeline.stages), self._mesh, self._deferred) for stage in self.stages]
         name = self._pipeline.schedule
         # Scaling by the number of microbatches would make the loss a mean of means.
         return _SCHEDULES[name](

@@ -5,11 +5,8 @@ user's own layers, in their present mode, with whatever tensor parallelism, shar
 been applied to them. `torch.export` would flatten those away, and fix the mode and the device.
 """
 
-import copy
 import enum
-import logging
 import random
-import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -17,16 +14,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._subclasses import fake_tensor  # the only way to run without memory on a real device, under autocast
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from raytrain.core.batch import Batch, map_leaves, map_tensors, tensors_in
 from raytrain.core.errors import InputError, model_line
 from raytrain.core.module_tensors import ModuleTensors, is_within
+from raytrain.parallel.fakes import NEEDS_DATA, Fakes, FakeTensor
 from raytrain.parallel.pipeline.program import Attribute, Program, Step, Value
 
-_NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 _PLAIN = (
     type(None),
     type(...),
@@ -60,14 +56,13 @@ class Tracer:
 
     def __init__(self, model: nn.Module, opaque: Collection[str], device: torch.device) -> None:
         self._model, self._device = model, device
-        self._fake_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
-        tensors = ModuleTensors(model)
-        fakes = {name: self._fake(tensors[name]) for name in tensors}
+        self._fakes = Fakes(device)
         try:
-            self._twin = copy.deepcopy(model, {id(tensors[name]): fake for name, fake in fakes.items()})
+            self._twin = self._fakes.twin_of(model)
         except Exception as error:
             raise UntraceableError(f"it cannot be copied ({error})", None, "Keep such objects out of it.") from None
-        self._attributes = {id(fake): Attribute(name) for name, fake in fakes.items()}
+        tensors = ModuleTensors(self._twin)
+        self._attributes = {id(tensors[name]): Attribute(name) for name in tensors}
         self._recorder: _Recorder | None = None
         for name, module in self._twin.named_modules():
             self._watch(name, module, is_opaque=any(is_within(name, whole) for whole in opaque))
@@ -76,18 +71,13 @@ class Tracer:
         """The forward pass for a batch of these shapes, in the mode that the model is in."""
         for twin, real in zip(self._twin.modules(), self._model.modules(), strict=True):
             twin.training = real.training
-        args, kwargs = map_tensors(self._fake, (batch.args, batch.kwargs))
+        args, kwargs = map_tensors(self._fakes.like, (batch.args, batch.kwargs))
         counter = FlopCounterMode(display=False, custom_mapping=_UNCOUNTED) if count_flops else None
         recorder = self._recorder = _Recorder(tensors_in((args, kwargs)), self._attributes, self._device, counter)
-        with _explained(), self._fake_mode, counter or nullcontext(), recorder:
+        with _explained(), self._fakes.running(), counter or nullcontext(), recorder:
             recorder.finish(self._twin(*args, **kwargs))
         self._recorder = None
         return recorder.program()
-
-    def _fake(self, tensor: Tensor) -> Tensor:
-        with self._fake_mode:
-            fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device)
-            return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
 
     def _watch(self, name: str, module: nn.Module, is_opaque: bool) -> None:
         """Hooks would not do: a module's own hooks must count as part of its call, and a failed call must be caught."""
@@ -141,7 +131,7 @@ class _Recorder(TorchFunctionMode):
             references = self._refer(arguments)
             try:
                 result = run()
-            except _NEEDS_DATA:
+            except NEEDS_DATA:
                 result = tensors_in(arguments)[0].clone()
                 assumed_shape = result.shape
             self._python_randomness = _python_randomness()  # what a block draws, it draws again on every call
@@ -184,7 +174,7 @@ class _Recorder(TorchFunctionMode):
                     reason = "a custom autograd.Function is used between its blocks"
                     raise UntraceableError(reason, model_line(), "Call it from a small nn.Module of its own.")
                 return value
-            if isinstance(leaf, fake_tensor.FakeTensor):
+            if isinstance(leaf, FakeTensor):
                 raise UntraceableError("a tensor leaves a block other than as its return value", model_line())
             if not isinstance(leaf, (*_PLAIN, Tensor)):
                 reason = f"a {type(leaf).__name__} is passed between its blocks"
@@ -208,20 +198,14 @@ def _python_randomness() -> object:
 
 @contextmanager
 def _explained() -> Iterator[None]:
-    """Turn what goes wrong into a refusal, and keep torch from also logging it with a traceback."""
-    logger = logging.getLogger(fake_tensor.__name__)
-    was_disabled, logger.disabled = logger.disabled, True
     try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
+        yield
     except InputError:
         raise
-    except _NEEDS_DATA as error:
+    except NEEDS_DATA as error:
         raise UntraceableError("its code between blocks depends on a tensor's values", model_line(error)) from None
     except Exception as error:
         reason = f"a trial run without data raised {type(error).__name__}: {str(error).strip().splitlines()[0]}"
         raise UntraceableError(
             reason, model_line(error), "Check the model with --debug, or use parallel.shard."
         ) from None
-    finally:
-        logger.disabled = was_disabled

@@ -1,0 +1,85 @@
+"""How fast a worker computes and talks, and how much it can hold.
+
+The shares of a data sheet's rates are what cuBLAS, FlashAttention-2 and NCCL are commonly seen to reach on large sizes.
+"""
+
+from dataclasses import dataclass
+
+from raytrain.config.schema.experiment import Experiment
+from raytrain.core.devices import Hardware
+from raytrain.core.gpus import known_gpu
+
+_GPU_PRODUCTS, _GPU_ATTENTION, _GPU_BANDWIDTH, _LINK = 0.7, 0.35, 0.8, 0.75
+_CORE_FLOPS = {"fp32": 6e10, "fast": 2.5e11, "emulated": 5e9}
+_CPU_NETWORK_GBIT = 25
+
+
+@dataclass(frozen=True)
+class Link:
+    bytes_per_s: float
+    latency_s: float
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpu: bool
+    per_node: int
+    """Workers."""
+    network_gbit: float
+    memory: float
+    """This and the rates are one worker's."""
+    product_flops: float
+    attention_flops: float
+    bytes_per_s: float
+    call_s: float
+    """What the host spends on a kernel, with its part of the backward pass."""
+    within: Link
+    network: Link
+    """A whole node's."""
+
+    def link(self, size: int, stride: int) -> Link:
+        """That of a group whose ranks lie `stride` apart. As many groups share a node's network."""
+        if not self.leaves_node(size, stride):
+            return self.within
+        share = self.network.bytes_per_s / min(stride, self.per_node)
+        return Link(min(share, self.within.bytes_per_s), self.network.latency_s)
+
+    def leaves_node(self, size: int, stride: int) -> bool:
+        return size > 1 and size * stride > self.per_node
+
+
+def machine_of(
+    experiment: Experiment, hardware: Hardware, precision: str, *, gpu: bool, cores: float, per_node: int
+) -> Machine:
+    sheet = known_gpu(hardware.name) or known_gpu("A100")
+    assert sheet
+    gbit = experiment.scaling.network_gbit or (per_node * sheet.network_gbit if gpu else _CPU_NETWORK_GBIT)
+    network = _LINK * 1e9 / 8 * gbit
+    if not gpu:
+        rate = cores * _CORE_FLOPS[precision if precision == "fp32" else "fast" if hardware.fast_bf16 else "emulated"]
+        busy = min(cores, 1)
+        return Machine(
+            gpu,
+            per_node,
+            gbit,
+            memory=hardware.memory_bytes / per_node,
+            product_flops=rate,
+            attention_flops=cores * _CORE_FLOPS["fp32"] / 3,
+            bytes_per_s=8e9 * min(cores, cores**0.5),
+            call_s=3e-5 / busy,
+            within=Link(5e8 * busy, 3e-4 / busy),
+            network=Link(network, 5e-4),
+        )
+    peak = sheet.peak_flops(precision, experiment.performance.tf32)
+    return Machine(
+        gpu,
+        per_node,
+        gbit,
+        memory=hardware.memory_bytes,
+        product_flops=_GPU_PRODUCTS * peak,
+        attention_flops=_GPU_ATTENTION * peak,
+        bytes_per_s=_GPU_BANDWIDTH * 1e9 * sheet.memory_gb_per_s,
+        call_s=4e-5,
+        within=Link(_LINK * 1e9 * sheet.link_gb_per_s, 3e-6),
+        network=Link(network, 1e-5),
+    )

@@ -1,0 +1,149 @@
+"""A worker's memory. It peaks at the loss, in the last block's backward pass, in the first one's, or in the update."""
+
+from dataclasses import dataclass
+
+from raytrain.config.estimate import Memory
+from raytrain.config.schema.experiment import Experiment
+from raytrain.config.schema.learning import Muon, Sgd
+from raytrain.parallel.fused_head import chunk_size
+from raytrain.planner.estimates.anatomy import Cost
+from raytrain.planner.estimates.schedules import defers, in_flight
+from raytrain.planner.estimates.shares import Case, Share
+
+_FP32 = 4
+_OF_A_BLOCK_AT_ONCE = 0.4
+"""The gradients that are under way within a block, as a share of what it keeps."""
+_LARGEST_MUON_STACK = 1 << 27
+
+
+def optimizer_numbers(experiment: Experiment, in_blocks: float, outside: float) -> float:
+    """Of the state for so many trained weights. A user's optimizer is taken to keep as much as Adam."""
+    match experiment.optimizer:
+        case Sgd(momentum=momentum):
+            return (in_blocks + outside) * bool(momentum)
+        case Muon():
+            return in_blocks + 2 * outside
+    return 2 * (in_blocks + outside)
+
+
+@dataclass(frozen=True)
+class _Gradients:
+    """In bytes, with the weights that are gathered to compute them."""
+
+    earlier: float
+    """There before a backward pass begins."""
+    in_blocks: float
+    """When it has reached the blocks."""
+    at_end: float
+    gathered: float = 0
+
+
+def tensor_memory(case: Case, share: Share, rank: int) -> Memory:
+    optimizer, in_update = _optimizer(case, share)
+    gradients = _gradients(case, share)
+    weights = _FP32 * _stored(case, share, share.weights) + gradients.gathered
+    activations, in_block, buffers = _activations(case, share, rank)
+    other_logits, logits = _logits(case, share)
+    of_others = activations * (1 - 1 / in_flight(case.layout, case.microbatches, rank))
+    moments = (
+        gradients.earlier + activations + logits,
+        gradients.in_blocks + activations + other_logits + in_block,
+        gradients.at_end + of_others + in_block,
+        _FP32 * _stored(case, share, share.trained) + in_update,
+    )
+    return Memory(
+        weights,
+        max(gradients.in_blocks, gradients.at_end),
+        optimizer + in_update,
+        activations + in_block + buffers,
+        logits,
+        tensors=weights + optimizer + buffers + max(moments),
+        process=0,
+    )
+
+
+def _gradients(case: Case, share: Share) -> _Gradients:
+    degrees, accumulates = case.layout.degrees, case.microbatches > 1
+    whole, own = _FP32 * share.trained, _FP32 * _stored(case, share, share.trained)
+    head, tied, outer = _FP32 * (share.head or 0), _FP32 * share.tied, _FP32 * share.outer.trained
+    if degrees.shard > 1 and degrees.pipeline == 1:
+        # The outer layers stay gathered, and are exchanged last. While a block runs, one is fetched and one sent.
+        in_transit = 2 * _FP32 * (share.largest_block.weights + share.largest_block.trained)
+        at_end = own + outer * (1 + accumulates / degrees.shard) + tied
+        return _Gradients(own * accumulates, own * accumulates + head + in_transit, at_end, _FP32 * share.outer.weights)
+
+    has_buckets = degrees.data > 1 and degrees.pipeline == 1  # DDP's, beside which microbatches add up their own
+    earlier = whole * (accumulates + has_buckets)
+    # The head's gradient is added to an earlier one at once, unless it has to wait for the embedding's.
+    is_waiting = bool(tied) and degrees.pipeline == 1
+    at_end = max(earlier, whole) + _FP32 * share.embedding * bool(earlier or tied) + head * bool(earlier) * is_waiting
+    in_blocks = earlier + head * (is_waiting or not earlier)
+    if degrees.shard == 1:
+        return _Gradients(earlier, in_blocks, at_end)
+    # A stage gathers its weights once for all microbatches, and exchanges its gradients after the last.
+    return _Gradients(earlier, in_blocks, max(at_end, whole + outer - tied), _FP32 * (share.weights - share.tied))
+
+
+def _stored(case: Case, share: Share, numbers: float) -> float:
+    """What a worker keeps of these between steps. A weight that stages share is not sharded."""
+    whole = share.tied if case.layout.degrees.pipeline > 1 else 0
+    return whole + (numbers - whole) / case.layout.degrees.shard
+
+
+def _optimizer(case: Case, share: Share) -> tuple[float, float]:
+    """Its state, and what it needs only while it updates."""
+    in_blocks = share.blocks.trained / case.layout.degrees.shard
+    outside = _stored(case, share, share.trained) - in_blocks
+    state = optimizer_numbers(case.experiment, in_blocks, outside)
+    if case.experiment.performance.offload:  # the host has copies of the weights and gradients too
+        state = 0 if case.machine.gpu else state + 2 * (in_blocks + outside)
+    stack = min(_LARGEST_MUON_STACK, share.blocks.trained * case.layout.degrees.tensor / 3)
+    return _FP32 * state, _FP32 * (in_blocks + 3 * stack) * isinstance(case.experiment.optimizer, Muon)
+
+
+def _activations(case: Case, share: Share, rank: int) -> tuple[float, float, float]:
+    """What waits for backward passes, what one block's needs on top of that, and a pipeline's buffers."""
+    layout, samples = case.layout, case.layout.micro_batch_size
+    is_deferred = defers(layout, is_compiled=case.is_compiled)
+
+    def kept(cost: Cost, is_compiled: bool) -> float:
+        return samples * (cost.kept_compiled if is_compiled else cost.kept) + cost.casts * (not is_deferred)
+
+    whole, block = kept(share.blocks, case.is_compiled), kept(share.largest_block, case.is_compiled)
+    of_blocks = {
+        "none": whole,
+        "selective": samples * (share.blocks.results + share.blocks.entering),
+        "full": samples * share.blocks.entering,
+    }[layout.recompute]
+    microbatches = in_flight(layout, case.microbatches, rank) / layout.chunks
+    outer = kept(share.outer, False) - share.outer.casts * (case.is_fused and not is_deferred)
+    waiting = microbatches * of_blocks + outer * (microbatches if share.head is None else _last(case))
+    if is_deferred:  # what a weight gradient needs is held until its turn, also if it was recomputed
+        waiting += whole / layout.chunks * (rank if layout.schedule == "zero_bubble" else 0)
+        waiting += whole / layout.chunks * (1 + rank) * (layout.recompute != "none")
+    in_block = block * (_OF_A_BLOCK_AT_ONCE + (layout.recompute != "none"))
+    in_block += _OF_A_BLOCK_AT_ONCE * _FP32 * share.largest_block.trained
+    # A schedule has a buffer for each microbatch's activations, and one for their gradients.
+    return waiting, in_block, samples * case.microbatches * (share.received + share.sent)
+
+
+def _last(case: Case) -> int:
+    """The microbatches whose loss waits for its backward pass."""
+    return case.microbatches if case.layout.degrees.pipeline > 1 and case.layout.schedule == "gpipe" else 1
+
+
+def _logits(case: Case, share: Share) -> tuple[float, float]:
+    """What other microbatches keep of their loss, and the most that all of them hold."""
+    if share.head is None:
+        return 0, 0
+    size, logits, gradient = case.number_bytes, case.rows * case.classes, _FP32 * share.head
+    if case.is_fused:
+        chunk = chunk_size(round(case.rows), round(case.classes * size), gpu=case.machine.gpu) * case.classes
+        copies = (size < _FP32) * size * share.head * (1 if case.machine.gpu else 4)
+        kept, at_work = gradient, gradient + size * chunk + copies
+    elif case.is_compiled:
+        kept, at_work = size * logits, max(2 * size * logits, size * logits + gradient)
+    else:  # in fp32: the logarithms of the probabilities, their gradient, and that of the logits
+        at_loss = (3 + (case.layout.degrees.tensor > 1)) * _FP32 * logits
+        kept, at_work = _FP32 * logits, max(at_loss, size * logits + gradient * (1 + (size < _FP32) / 2))
+    return kept * (_last(case) - 1), kept * (_last(case) - 1) + at_work

@@ -1,0 +1,91 @@
+"""What the workers at each place along the pipeline axis have of a model, and how they run it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from raytrain.config.layout import Layout, rank_of_stage
+from raytrain.config.schema.experiment import Experiment
+from raytrain.config.schema.running import Schedule
+from raytrain.planner.estimates.anatomy import Anatomy, Cost
+from raytrain.planner.estimates.machine import Machine
+
+
+@dataclass(frozen=True)
+class Share:
+    blocks: Cost
+    outer: Cost
+    """The layers outside of the blocks."""
+    largest_block: Cost
+    block_count: int
+    embedding: float
+    """The trained weights of the first part, if it has that. Their gradient comes last, all at once."""
+    head: float | None
+    """Those of the last."""
+    tied: float
+    """Weights that it uses for both, or shares with another stage."""
+    received: float
+    """Bytes of a sample's activations that its stages get from other workers."""
+    sent: float
+
+    @property
+    def weights(self) -> float:
+        return self.blocks.weights + self.outer.weights
+
+    @property
+    def trained(self) -> float:
+        return self.blocks.trained + self.outer.trained
+
+
+@dataclass(frozen=True)
+class Case:
+    """One way to run an experiment."""
+
+    experiment: Experiment
+    machine: Machine
+    layout: Layout
+    number_bytes: int
+    """In the arithmetic."""
+    rows: float
+    classes: float
+    """A worker's logits of one microbatch are rows x classes."""
+    is_compiled: bool
+    is_fused: bool
+    is_replayed: bool
+
+    @property
+    def microbatches(self) -> int:
+        return self.layout.microbatches(self.experiment.train.global_batch_size)
+
+
+def shares_of(
+    anatomy: Anatomy, costs: Sequence[Cost], tied: Cost, starts: Sequence[int], workers: int, schedule: Schedule
+) -> list[Share]:
+    """`costs` are those of the anatomy's parts, and `starts` the parts with which the stages begin."""
+    owners = [rank_of_stage(stage, workers, schedule) for stage in range(len(starts))]
+    stages = list(pairwise([*starts, len(costs)]))
+    crossing = [
+        anatomy.parts[start].on(1, False).entering if stage and owners[stage - 1] != owners[stage] else 0
+        for stage, start in enumerate(starts)
+    ]
+    shares = []
+    for rank in range(workers):
+        own = [stage for stage, owner in enumerate(owners) if owner == rank]
+        places = [place for stage in own for place in range(*stages[stage])]
+        blocks = [costs[place] for place in places if anatomy.parts[place].is_block]
+        outer = [costs[place] for place in places if not anatomy.parts[place].is_block]
+        is_first, is_last = owners[0] == rank, owners[-1] == rank
+        shares.append(
+            Share(
+                blocks=Cost.total(blocks),
+                outer=Cost.total(outer + [tied] * (is_last and not is_first)),
+                largest_block=max(blocks, key=lambda block: block.kept + block.weights, default=Cost()),
+                block_count=len(blocks),
+                embedding=costs[0].trained * is_first,
+                head=costs[-1].trained + tied.trained if is_last else None,
+                tied=tied.trained * (is_first or is_last),
+                received=sum(crossing[stage] for stage in own),
+                sent=sum(crossing[stage + 1] for stage in own if stage + 1 < len(starts)),
+            )
+        )
+    return shares

@@ -1,0 +1,158 @@
+"""A step's time and traffic: kernels at the device's rates, collectives as rings, and a pipeline's ramp."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from raytrain.config.estimate import Traffic
+from raytrain.planner.estimates.anatomy import Cost
+from raytrain.planner.estimates.machine import Link
+from raytrain.planner.estimates.schedules import defers
+from raytrain.planner.estimates.shares import Case, Share
+
+_FP32 = 4
+_ATTENTION_BACK, _OTHERS_BACK = 2.5, 1.5
+"""A backward pass, in forward passes."""
+_COMPILED_MOVES, _COMPILED_CALLS = 0.4, 0.5
+_SELECTIVE_CALLS = 2
+"""Uncompiled, it takes each kernel through Python to decide whether to keep the result."""
+_FUSED_PASSES, _PLAIN_LOSS_BYTES = 4, 36
+_UPDATE_PASSES = 10
+"""Over weights, gradients and moments: for the norm, clipping and the optimizer."""
+_HOST_BYTES_PER_S = 2e10
+_NEVER_HIDDEN = 0.1
+"""A collective that overlaps computation still takes a part of the GPU."""
+_CALLS_TO_SHARD, _CALLS_TO_SUM, _CALLS_TO_SCHEDULE = 25, 4, 15
+"""The host's work for a sharded block, a tensor group's sum, and a pipeline stage, in kernels."""
+_DEFERRED_RAMP, _DEFERRED_CALLS = 1 / 3, 1.5
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    bytes: float = 0
+    seconds: float = 0
+
+    def __add__(self, other: "_Exchange") -> "_Exchange":
+        return _Exchange(self.bytes + other.bytes, self.seconds + other.seconds)
+
+
+def step_time(case: Case, shares: Sequence[Share]) -> tuple[dict[str, float], dict[str, Traffic]]:
+    layout, machine, count = case.layout, case.machine, case.microbatches
+    degrees = layout.degrees
+    distinct = {id(share): share for share in shares}
+    work = {key: _microbatch(case, share) for key, share in distinct.items()}
+    busiest = max(work, key=lambda key: sum(work[key].values()))
+    seconds = {purpose: count * spent for purpose, spent in work[busiest].items()}
+
+    others = sum(sum(work[id(share)].values()) for share in shares) - sum(work[busiest].values())
+    ramp = _DEFERRED_RAMP if defers(layout, is_compiled=case.is_compiled) else 1
+    seconds["idle stages"] = others / layout.chunks * ramp
+
+    data = max((_data_exchange(case, share) for share in distinct.values()), key=lambda one: one.seconds)
+    # DDP overlaps the last backward pass, and FSDP every pass. A CPU has to do its own sending.
+    cover = (
+        sum(seconds.values()) * (0.8 if degrees.shard > 1 else 0.6 / count) * (machine.gpu and degrees.pipeline == 1)
+    )
+    seconds["data traffic"] = max(data.seconds - cover, _NEVER_HIDDEN * data.seconds)
+    seconds["the update"] = max(_update(case, share) for share in distinct.values())
+
+    strides = {"tensor": 1, "data": degrees.tensor, "pipeline": degrees.tensor * degrees.data}
+    sent = {
+        "data": data.bytes,
+        "tensor": count * max(_tensor_exchange(case, share).bytes for share in distinct.values()),
+        "pipeline": max(count * _stage_exchange(case, s).bytes + _FP32 * s.tied for s in distinct.values()),
+    }
+    sizes = {axis: getattr(degrees, axis) for axis in sent}
+    return seconds, {
+        axis: Traffic(sent[axis], machine.leaves_node(size, strides[axis])) for axis, size in sizes.items() if size > 1
+    }
+
+
+def _microbatch(case: Case, share: Share) -> dict[str, float]:
+    layout, machine, samples = case.layout, case.machine, case.layout.micro_batch_size
+
+    def products(cost: Cost, back: bool) -> float:
+        flops, attention = (cost.products_back, _ATTENTION_BACK) if back else (cost.products, 1)
+        return samples * (flops / machine.product_flops + attention * cost.attention / machine.attention_flops)
+
+    def others(cost: Cost, is_compiled: bool) -> float:
+        return (samples * cost.moved * (_COMPILED_MOVES if is_compiled else 1) + 3 * cost.casts) / machine.bytes_per_s
+
+    blocks, outer = share.blocks, share.outer
+    passes = sum(products(cost, back) for cost in (blocks, outer) for back in (False, True))
+    passes += (1 + _OTHERS_BACK) * (others(blocks, case.is_compiled) + others(outer, False))
+    # Each microbatch reads the weights twice, writes their gradients, and adds those to the earlier ones.
+    moved = case.number_bytes * (2 * share.weights + share.trained) + 3 * _FP32 * share.trained * (
+        case.microbatches > 1
+    )
+    if share.head is not None:
+        is_lean = case.is_fused or case.is_compiled
+        moved += case.rows * case.classes * (_FUSED_PASSES * case.number_bytes if is_lean else _PLAIN_LOSS_BYTES)
+    passes += moved / machine.bytes_per_s
+
+    again = others(blocks, case.is_compiled) * (layout.recompute != "none")
+    again += products(blocks, back=False) * (layout.recompute == "full")
+    calls, calls_again = _calls(case, share)
+    host = machine.call_s * (not case.is_replayed)
+    if machine.gpu:  # the host queues kernels while the device runs them
+        passes, total = max(passes, host * calls), max(passes + again, host * (calls + calls_again))
+        again = total - passes
+    else:
+        passes, again = passes + host * calls, again + host * calls_again
+    return {
+        "computing": passes,
+        "recomputing": again,
+        "tensor traffic": _tensor_exchange(case, share).seconds,
+        "pipeline traffic": _stage_exchange(case, share).seconds,
+    }
+
+
+def _calls(case: Case, share: Share) -> tuple[float, float]:
+    layout, degrees = case.layout, case.layout.degrees
+    in_blocks = share.blocks.calls * (_COMPILED_CALLS if case.is_compiled else 1)
+    calls = (in_blocks + share.outer.calls) * (_DEFERRED_CALLS if defers(layout) and not case.is_compiled else 1)
+    calls += _CALLS_TO_SHARD * (share.block_count + 1) * (degrees.shard > 1)
+    calls += _CALLS_TO_SUM * share.blocks.sums * (degrees.tensor > 1) * (1 + layout.sequence)
+    calls += _CALLS_TO_SCHEDULE * layout.chunks * (degrees.pipeline > 1)
+    again = {"none": 0, "full": 0.5, "selective": 0.5 if case.is_compiled else _SELECTIVE_CALLS}[layout.recompute]
+    return calls, again * in_blocks
+
+
+def _ring(link: Link, size: int, whole_bytes: float, collectives: float) -> _Exchange:
+    """Gathering a whole, or scattering its sum. An all-reduce is one of each."""
+    sent = whole_bytes * (size - 1) / size
+    return _Exchange(sent, sent / link.bytes_per_s + collectives * (size - 1) * link.latency_s)
+
+
+def _tensor_exchange(case: Case, share: Share) -> _Exchange:
+    """A row layer's result is summed in the arithmetic's type, and the gradient of a column layer's input in fp32."""
+    size, again = case.layout.degrees.tensor, case.layout.recompute != "none"
+    numbers, sums = share.blocks.summed + share.outer.summed, share.blocks.sums + share.outer.sums
+    whole = 2 * (case.number_bytes + _FP32) * (numbers + again * share.blocks.summed / 2) * case.layout.micro_batch_size
+    return _ring(case.machine.link(size, 1), size, whole, 4 * sums + 2 * again * share.blocks.sums)
+
+
+def _stage_exchange(case: Case, share: Share) -> _Exchange:
+    degrees = case.layout.degrees
+    link = case.machine.link(degrees.pipeline, degrees.data * degrees.tensor)
+    sent = case.layout.micro_batch_size * (share.sent + share.received)
+    return _Exchange(sent, sent / link.bytes_per_s + 2 * case.layout.chunks * link.latency_s * bool(sent))
+
+
+def _data_exchange(case: Case, share: Share) -> _Exchange:
+    degrees, machine = case.layout.degrees, case.machine
+    shards, replicas = degrees.shard, degrees.data // degrees.shard
+    # Outside of a pipeline each microbatch gathers the blocks twice, and exchanges its own gradients.
+    rounds, gathers = (case.microbatches, 2) if shards > 1 and degrees.pipeline == 1 else (1, 1)
+    numbers = gathers * share.blocks.weights + share.outer.weights + share.trained
+    units = rounds * (share.block_count + 1)
+    among_shards = _ring(machine.link(shards, degrees.tensor), shards, rounds * _FP32 * numbers, units * (gathers + 1))
+    summed = 2 * rounds * _FP32 * share.trained / shards
+    among_replicas = _ring(machine.link(replicas, degrees.tensor * shards), replicas, summed, 2 * rounds)
+    tied = _ring(machine.link(degrees.pipeline, degrees.data * degrees.tensor), 2, 2 * _FP32 * share.tied, 2)
+    return among_shards + among_replicas + _Exchange(0, tied.seconds * (degrees.pipeline > 1))
+
+
+def _update(case: Case, share: Share) -> float:
+    on_host = case.machine.gpu and case.experiment.performance.offload
+    moved = _UPDATE_PASSES * _FP32 * share.trained / case.layout.degrees.shard
+    return moved / (_HOST_BYTES_PER_S if on_host else case.machine.bytes_per_s)
