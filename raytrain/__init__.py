@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from raytrain.api.clusters import doctor
     from raytrain.api.trained import evaluate, export, generate
     from raytrain.api.training import plan, submit, trainable, verify
     from raytrain.config.loader import load
@@ -23,6 +24,7 @@ __all__ = [
     "RunFailed",
     "SweepResult",
     "Trial",
+    "doctor",
     "evaluate",
     "export",
     "generate",
@@ -43,6 +45,7 @@ _HOMES = {
     "RunFailed": "launch.outcomes",
     "SweepResult": "runs.sweeps.trials",
     "Trial": "runs.sweeps.trials",
+    "doctor": "api.clusters",
     "evaluate": "api.trained",
     "export": "api.trained",
     "generate": "api.trained",

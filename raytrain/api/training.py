@@ -6,12 +6,16 @@ from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from raytrain.api import remote
 from raytrain.config.plan import DataSummary
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.sweep.variants import without_sweep
+from raytrain.core.errors import InputError
 from raytrain.core.usercode import working_in
+from raytrain.launch.connection import jobs_address
 from raytrain.launch.view import View
 from raytrain.runs.folder import Result
+from raytrain.runs.receipts import discard_receipt
 from raytrain.runs.start import starting_from
 from raytrain.runs.sweeps.trials import SweepResult
 from raytrain.terminal.forecast import show_dry_run, show_forecast
@@ -33,6 +37,8 @@ def submit(
     start_from: str | None = None,
     weights_only: bool = False,
     debug: bool = False,
+    address: str | None = None,
+    detach: bool = False,
     quiet: bool = False,
 ) -> Result:
     """Train an experiment, or go on with its unfinished run, and return where the run stands.
@@ -41,12 +47,21 @@ def submit(
     `RUN` or `RUN@STEP`, and `weights_only` takes no more of it. `debug` runs one rank in this process. `quiet` prints
     nothing. Raises `InputError` if the experiment cannot start, and `RunFailed` if its run fails.
 
+    `address` is a Ray dashboard's URL, to send it to as a job. With `detach` this returns as soon as it is sent.
+
     An experiment with a `sweep` section gives a `SweepResult`, which has its `trials` and the `best` of them.
     """
     if not isinstance(experiment, Experiment):
         raise TypeError("raytrain.submit takes an Experiment. Read a file with raytrain.load(path) first.")
     experiment = starting_from(experiment, start_from, weights_only=weights_only)
 
+    if debug and address:
+        raise InputError("--debug runs in this process, and --address on a cluster. Choose one.")
+    if address := None if debug else address or jobs_address():
+        return remote.submit(experiment, address, fresh=fresh, detach=detach, quiet=quiet)
+    if detach:
+        raise InputError("--detach needs a cluster to leave the run to. Add --address, or use nohup on this machine.")
+    discard_receipt(experiment.name)
     if experiment.sweep and not debug:
         return _submit_sweep(experiment, fresh=fresh, quiet=quiet)
 

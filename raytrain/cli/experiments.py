@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from raytrain.cli.reporting import Files, Json, reporting
+from raytrain.cli.reporting import Address, Files, Json, reporting
 from raytrain.config import yaml12
 from raytrain.config.loader import load, missing_data
 from raytrain.config.reference import json_schema, key_reference
@@ -27,6 +27,8 @@ def submit(
     ] = None,
     weights_only: Annotated[bool, typer.Option("--weights-only", help="With --from, take the weights alone.")] = False,
     debug: Annotated[bool, typer.Option("--debug", help="Run one rank in this process, for breakpoint().")] = False,
+    address: Address = None,
+    detach: Annotated[bool, typer.Option("--detach", help="With --address, return as soon as it is sent.")] = False,
     as_json: Json = False,
 ) -> None:
     """Train an experiment or run its sweep, going on from where it has stopped.
@@ -37,7 +39,16 @@ def submit(
 
     with reporting(as_json) as emit:
         experiment = load(*arguments)
-        emit(asdict(api.submit(experiment, fresh=fresh, start_from=start_from, weights_only=weights_only, debug=debug)))
+        result = api.submit(
+            experiment,
+            fresh=fresh,
+            start_from=start_from,
+            weights_only=weights_only,
+            debug=debug,
+            address=address,
+            detach=detach,
+        )
+        emit(asdict(result))
 
 
 def plan(

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from raytrain.cli import data, experiments, runs, trained
+from raytrain.cli import clusters, data, experiments, runs, trained
 from raytrain.core import garbage
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -17,6 +17,8 @@ for command in (
     experiments.plan,
     experiments.submit,
     experiments.verify,
+    clusters.doctor,
+    clusters.kuberay,
     runs.runs,
     runs.status,
     runs.trials,
@@ -30,6 +32,8 @@ for command in (
     experiments.schema,
 ):
     app.command("eval" if command is trained.evaluate else None)(command)
+for hidden in (clusters.drive, clusters.vacate):
+    app.command(hidden=True)(hidden)
 
 
 def _print_version(asked: bool) -> None:

@@ -20,6 +20,9 @@ from raytrain.terminal.output import Output
 Files = Annotated[
     list[str], typer.Argument(metavar="FILE... [key=value...]", help="Files merge left to right; overrides win.")
 ]
+Address = Annotated[
+    str | None, typer.Option(metavar="URL", help="A Ray cluster's dashboard, such as http://127.0.0.1:8265.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout, and all else on stderr.")]
 
 
@@ -52,6 +55,8 @@ def reporting(as_json: bool = False) -> Iterator[Callable[[Any], None]]:
 
 
 def _stopped(result: Result | None) -> str:
+    if result and result.status == "running" and hasattr(result, "job"):
+        return f"The job goes on. `raytrain status`, `logs -f` and `stop` find it by its name, {result.run}."
     if isinstance(result, SweepResult):
         done = sum(trial.is_settled for trial in result.trials)
         return f"Stopped {result.run} with {done:,} of {result.planned_trials:,} trials done. The same command goes on."

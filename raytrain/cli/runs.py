@@ -6,14 +6,18 @@ from typing import Annotated
 
 import typer
 
-from raytrain.cli.reporting import Json, reporting
+from raytrain.api.remote import standing_of
+from raytrain.cli.jobs import job_of
+from raytrain.cli.reporting import Address, Json, reporting
 from raytrain.core.errors import InputError
 from raytrain.core.secrets import mask_credentials
 from raytrain.core.storage import Location
 from raytrain.core.text import counted
 from raytrain.runs import watching
+from raytrain.runs.folder import RunFolder
 from raytrain.runs.lookup import all_runs, locate_run
 from raytrain.runs.overview import details_of, row_of
+from raytrain.runs.receipts import DEFAULT_STORAGE
 from raytrain.runs.sweeps.trials import sweep_result
 from raytrain.runs.sync import sync_trackers
 from raytrain.terminal.output import Output
@@ -22,6 +26,9 @@ from raytrain.terminal.trials import show_sweep, show_trials, write_csv
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A name for its latest run, name/number, or a run's path.")]
 Storage = Annotated[str, typer.Option(help="The folder or URI that holds the runs.")]
+StorageOrJobs = Annotated[
+    str | None, typer.Option(help="The folder or URI that holds the runs. Default: a job's own, or else `runs`.")
+]
 
 
 def runs(storage: Storage = "runs", as_json: Json = False) -> None:
@@ -35,14 +42,19 @@ def runs(storage: Storage = "runs", as_json: Json = False) -> None:
         emit([asdict(row) for row in rows])
 
 
-def status(run: Run, storage: Storage = "runs", as_json: Json = False) -> None:
+def status(run: Run, storage: StorageOrJobs = None, address: Address = None, as_json: Json = False) -> None:
     """Show a run's progress, loss curve, checkpoints, restarts and errors.
 
     Example: raytrain status shakespeare/2
     """
     with reporting(as_json) as emit:
-        folder, output = locate_run(run, Location(storage)), Output(sys.stdout)
-        if folder.is_sweep():
+        output, warnings = Output(sys.stdout), Output(sys.stderr)
+        job = job_of(run, address, storage, warnings)
+        folder = job.run(warnings) if job else _folder(run, storage)
+        if not folder:
+            assert job
+            emit(job.show(output))
+        elif folder.is_sweep():
             show_sweep(result := sweep_result(folder), folder.reason(), output)
             emit(asdict(result))
         else:
@@ -74,16 +86,23 @@ def trials(
 def logs(
     run: Run,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
-    rank: Annotated[int, typer.Option(min=0, help="Which worker's.")] = 0,
-    storage: Storage = "runs",
+    rank: Annotated[int | None, typer.Option(min=0, help="Which worker's. Default: a job's own output, or 0.")] = None,
+    storage: StorageOrJobs = None,
+    address: Address = None,
 ) -> None:
-    """Print a worker's log.
+    """Print a worker's log, or the output of a job on a cluster.
 
     Example: raytrain logs shakespeare -f --rank 1
     """
     with reporting():
-        output = Output(sys.stdout)
-        for text in watching.read_log(locate_run(run, Location(storage)), rank, follow=follow):
+        output, warnings = Output(sys.stdout), Output(sys.stderr)
+        job = job_of(run, address, storage, warnings)
+        if job and rank is None:
+            job.print_output(output, follow=follow)
+            return
+        if not (folder := job.run(warnings) if job else _folder(run, storage)):
+            raise InputError("No worker's log can be read yet. Without --rank, this shows the job's own output.")
+        for text in watching.read_log(folder, rank or 0, follow=follow):
             if not output.passes_on(text):
                 break
 
@@ -91,7 +110,8 @@ def logs(
 def stop(
     run: Run,
     wait: Annotated[bool, typer.Option("--wait", help="Return only when it has stopped.")] = False,
-    storage: Storage = "runs",
+    storage: StorageOrJobs = None,
+    address: Address = None,
     as_json: Json = False,
 ) -> None:
     """Ask a run to finish its step, save and exit.
@@ -99,7 +119,12 @@ def stop(
     Example: raytrain stop shakespeare --wait
     """
     with reporting(as_json) as emit:
-        folder, output = locate_run(run, Location(storage)), Output(sys.stdout)
+        output, warnings = Output(sys.stdout), Output(sys.stderr)
+        if job := job_of(run, address, storage, warnings):
+            standing = standing_of(job.remote, job.stop(output, wait=wait))
+            emit(asdict(row_of(folder) if (folder := job.run(warnings)) else standing))
+            return
+        folder = _folder(run, storage)
         if not watching.ask_to_stop(folder):
             output.line(f"{folder} is not running: it has {folder.status()}.")
         else:
@@ -154,3 +179,7 @@ def ui(
         if browser:
             pages.open_in_browser()
         pages.wait()
+
+
+def _folder(run: str, storage: str | None) -> RunFolder:
+    return locate_run(run, Location(storage or DEFAULT_STORAGE))

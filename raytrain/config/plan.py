@@ -11,7 +11,7 @@ from raytrain.config.schema.running import Precision, Schedule, TensorStyle
 
 @dataclass(frozen=True)
 class PreparedPart:
-    """One source, as folders of the token cache."""
+    """One source, as the paths or URIs of its entries in the token cache."""
 
     train: str
     val: str | None

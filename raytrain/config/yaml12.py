@@ -188,6 +188,8 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
+        if text.count("\n") > 1 and text.replace("\n", "").isprintable():
+            return self.represent_scalar(_STRING_TAG, text, style="|")
         needs_quotes = not isinstance(_scalar_value(text), str) or not text.isprintable()
         return self.represent_scalar(_STRING_TAG, text, style='"' if needs_quotes else None)
 

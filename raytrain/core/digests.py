@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from raytrain.core.errors import InputError
+from raytrain.core.retrying import retrying
 from raytrain.core.storage import Location
 
 _SETTLED_AFTER_S = 2
@@ -55,7 +56,7 @@ def _stamp(file: Location) -> str | None:
         changed, stamp = status.st_ctime, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
     else:
         files, path = file.arrow()
-        info = files.get_file_info(path)
+        info = retrying(lambda: files.get_file_info(path))
         changed, stamp = (info.mtime_ns or float("inf")) / 1e9, f"{info.size} {info.mtime_ns}"
     return stamp if time.time() - changed > _SETTLED_AFTER_S else None
 

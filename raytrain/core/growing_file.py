@@ -3,20 +3,21 @@
 import os
 import tempfile
 import threading
-import time
+from contextlib import suppress
 from typing import IO
 
 from raytrain.core.storage import Location
 
-_UPLOAD_EVERY_S = 30.0
+_UPLOAD_AFTER_S, _BYTES_A_SECOND = 3.0, 100_000
+"""A larger file waits longer, since all of it is sent each time."""
 
 
 class GrowingFile:
     def __init__(self, location: Location, keep_bytes: int | None = None) -> None:
         """Go on after what the file holds, or after so much of it."""
-        self._lock = threading.RLock()
+        self._lock, self._uploading = threading.RLock(), threading.Lock()
         self._upload_to = None if location.local else location
-        self._uploaded_at = time.monotonic()
+        self._timer: threading.Timer | None = None
         self._file: IO[bytes]
         if location.local:
             location.local.parent.mkdir(parents=True, exist_ok=True)
@@ -38,19 +39,29 @@ class GrowingFile:
         with self._lock:
             self._file.write(content)
             self._file.flush()
-            if self._upload_to and time.monotonic() - self._uploaded_at > _UPLOAD_EVERY_S:
-                self.sync()
+            if self._upload_to and not self._timer:
+                self._timer = threading.Timer(_UPLOAD_AFTER_S + self._file.tell() / _BYTES_A_SECOND, self._catch_up)
+                self._timer.daemon = True
+                self._timer.start()
 
     def sync(self) -> None:
         """Return once all that was written would outlive this machine."""
-        with self._lock:
-            if self._upload_to:
+        if not self._upload_to:
+            os.fsync(self._file.fileno())
+            return
+        with self._uploading:  # writing goes on meanwhile
+            with self._lock:
+                if timer := self._timer:
+                    timer.cancel()
+                self._timer = None
                 self._file.seek(0)
-                self._upload_to.write(self._file.read())
-                self._uploaded_at = time.monotonic()
-            else:
-                os.fsync(self._file.fileno())
+                content = self._file.read()
+            self._upload_to.write(content)
 
     def close(self) -> None:
         with self._file:
+            self.sync()
+
+    def _catch_up(self) -> None:
+        with suppress(OSError, ValueError):  # the next `sync` meets the same trouble, or the file has been closed
             self.sync()

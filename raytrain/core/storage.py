@@ -1,6 +1,7 @@
 """The one way to run files: operations that an object store can serve, so no rename and no append."""
 
 import functools
+import io
 import os
 import shutil
 import tempfile
@@ -11,7 +12,12 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from raytrain.core.errors import InputError
+from raytrain.core.retrying import RetryingReader, SpoolingWriter, retrying
 from raytrain.core.secrets import mask_credentials
+
+_BLOCK_BYTES, _FIRST_CONTACT_S = 4 << 20, 5
+_FLAT = ("s3", "gcs")
+"""File systems of pyarrow's that have no real folders."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,10 @@ class Location:
         return self.parts[-1]
 
     @property
+    def parent(self) -> Self:
+        return type(self)(self.root, self.parts[:-1])
+
+    @property
     def local(self) -> Path | None:
         """The path on this machine's disks, if that is where it is."""
         return None if "://" in self.root else Path(self.root, *self.parts)
@@ -46,7 +56,7 @@ class Location:
         if self.local:
             return self.local.exists()
         files, path = self.arrow()
-        return files.get_file_info(path).type.name != "NotFound"
+        return retrying(lambda: files.get_file_info(path)).type.name != "NotFound"
 
     def children(self) -> list[Self]:
         if self.local:
@@ -55,23 +65,35 @@ class Location:
             from pyarrow.fs import FileSelector
 
             files, path = self.arrow()
-            names = [info.base_name for info in files.get_file_info(FileSelector(path, allow_not_found=True))]
+            listing = retrying(lambda: files.get_file_info(FileSelector(path, allow_not_found=True)))
+            names = [info.base_name for info in listing]
         return [self / name for name in sorted(names)]
 
     def open_reader(self) -> IO[bytes]:
         if self.local:
             return self.local.open("rb")
         files, path = self.arrow()
-        return files.open_input_file(path)
+        return io.BufferedReader(RetryingReader(retrying(lambda: files.open_input_file(path))), _BLOCK_BYTES)
 
     def open_writer(self) -> IO[bytes]:
         """Stream a large file. Readers may see it half written, so something else must say when it is whole."""
         if self.local:
             self.local.parent.mkdir(parents=True, exist_ok=True)
             return self.local.open("wb")
+        return SpoolingWriter(tempfile.TemporaryFile(buffering=0), self.upload)
+
+    def upload(self, source: IO[bytes], patience_s: float | None = None) -> None:
+        """All of an open file, to a store."""
         files, path = self.arrow()
-        files.create_dir(path.rpartition("/")[0])
-        return files.open_output_stream(path, compression=None)
+
+        def attempt() -> None:
+            if files.type_name not in _FLAT:
+                files.create_dir(path.rpartition("/")[0])
+            source.seek(0)
+            with files.open_output_stream(path, compression=None) as target:
+                shutil.copyfileobj(source, target, _BLOCK_BYTES)
+
+        retrying(attempt, patience_s)
 
     def read(self) -> bytes:
         with self.open_reader() as file:
@@ -83,8 +105,7 @@ class Location:
             self._local_draft(content).replace(self.local)
             _sync_folder(self.local.parent)
         else:
-            with self.open_writer() as file:
-                file.write(content)
+            self.upload(io.BytesIO(content))
 
     def create(self, content: bytes) -> bool:
         """Write the file unless it exists, and say whether this call was the one that did."""
@@ -109,9 +130,8 @@ class Location:
             shutil.rmtree(self.local)
         elif self.local:
             self.local.unlink(missing_ok=True)
-        elif self.exists():
-            files, path = self.arrow()
-            (files.delete_file if files.get_file_info(path).is_file else files.delete_dir)(path)
+        else:
+            retrying(self._delete)
 
     def check_writable(self) -> None:
         """Raise `OSError` if files cannot be written here. This leaves nothing behind."""
@@ -120,16 +140,30 @@ class Location:
             tempfile.TemporaryFile(dir=nearest).close()
         else:
             probe = self / f".probe-{uuid.uuid4().hex}"
-            probe.write(b"")
+            probe.upload(io.BytesIO(), _FIRST_CONTACT_S)
             probe.remove()
+
+    @property
+    def mend(self) -> str:
+        """For when it cannot be written to."""
+        if self.local:
+            return "Choose another place."
+        return (
+            "Check the URI and that its bucket exists. A cluster needs credentials of its own, or yours by remote.env."
+        )
 
     def arrow(self) -> tuple[Any, str]:
         """The pyarrow filesystem, and the path within it."""
         files, base = _filesystem(self.root)
         return files, "/".join([base.rstrip("/"), *self.parts])
 
+    def _delete(self) -> None:
+        files, path = self.arrow()
+        if (info := files.get_file_info(path)).type.name != "NotFound":
+            (files.delete_file if info.is_file else files.delete_dir)(path)
+
     def _local_draft(self, content: bytes) -> Path:
-        draft = Location(self.root, self.parts[:-1]) / f".{self.name}.{uuid.uuid4().hex}"
+        draft = self.parent / f".{self.name}.{uuid.uuid4().hex}"
         try:
             with draft.open_writer() as file:
                 file.write(content)

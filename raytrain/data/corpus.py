@@ -2,20 +2,17 @@
 
 import hashlib
 import json
-import shutil
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import DTypeLike, NDArray
 
 from raytrain.config.plan import PreparedPart
+from raytrain.data.cache import Cache, local_file
 
 FORMAT = 2
 SHARD_LENGTH = 1 << 28
@@ -37,17 +34,12 @@ class Counts:
 
 
 class Sharded:
-    """A long array in several files."""
+    """A long array in several files, each of which is opened when it is first read."""
 
-    def __init__(self, folder: Path, name: str, described: dict[str, Any]) -> None:
-        (dtype, length), shard_length = described["arrays"][name], described["shard_length"]
-        self._length, self._shard_length = length, shard_length
-        self._shards = [
-            np.asarray(
-                np.memmap(folder / f"{name}-{number:05}.bin", dtype, "r", shape=min(shard_length, length - start))
-            )
-            for number, start in enumerate(range(0, length, shard_length))
-        ]
+    def __init__(self, entry: str, name: str, described: dict[str, Any]) -> None:
+        self._entry, self._name, self._shard_length = entry, name, described["shard_length"]
+        self._dtype, self._length = described["arrays"][name]
+        self._shards: dict[int, NDArray[Any]] = {}
 
     def __len__(self) -> int:
         return self._length
@@ -55,18 +47,29 @@ class Sharded:
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         size, stop = self._shard_length, self._length if stop is None else min(stop, self._length)
         numbers = range(start // size, (stop - 1) // size + 1)
-        parts = [self._shards[number][max(start - number * size, 0) : stop - number * size] for number in numbers]
+        parts = [self._shard(number)[max(start - number * size, 0) : stop - number * size] for number in numbers]
         return parts[0] if len(parts) == 1 else np.concatenate(parts or [np.zeros(0, np.int64)])
+
+    def open_all(self) -> None:
+        for start in range(0, self._length, self._shard_length):
+            self._shard(start // self._shard_length)
+
+    def _shard(self, number: int) -> NDArray[Any]:
+        if number not in self._shards:
+            file = local_file(self._entry, f"{self._name}-{number:05}.bin")
+            length = min(self._shard_length, self._length - number * self._shard_length)
+            self._shards[number] = np.asarray(np.memmap(file, self._dtype, "r", shape=length))
+        return self._shards[number]
 
 
 class Corpus:
-    def __init__(self, folder: Path) -> None:
-        self.folder, described = folder, json.loads((folder / _DESCRIPTION).read_text())
+    def __init__(self, entry: str) -> None:
+        described = json.loads(local_file(entry, _DESCRIPTION).read_text())
         self.counts = Counts(**described["counts"])
         self.fingerprint: str = described["fingerprint"]
         """Taken from the tokens, so that saving a file in another way does not make it other data."""
         self.tokens, self.trained, self._ends = (
-            Sharded(folder, name, described) for name in ("tokens", "trained", "ends")
+            Sharded(entry, name, described) for name in ("tokens", "trained", "ends")
         )
 
     @cached_property
@@ -81,7 +84,7 @@ class Corpus:
 
 def corpora_of(parts: Iterable[PreparedPart]) -> list[Corpus]:
     """Those for training and for validation alike."""
-    return [Corpus(Path(folder)) for part in parts for folder in (part.train, part.val) if folder]
+    return [Corpus(folder) for part in parts for folder in (part.train, part.val) if folder]
 
 
 class _ShardWriter:
@@ -128,37 +131,19 @@ class CorpusWriter:
         (self._folder / _DESCRIPTION).write_text(json.dumps(described))
 
 
-def cached_corpus(folder: Path, token_type: DTypeLike, fill: Callable[[CorpusWriter], None]) -> Corpus:
-    with _sole_builder(folder):
-        with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged entry is built again
-            return Corpus(folder)
-        with drafting(folder) as draft:
-            fill(writer := CorpusWriter(draft, token_type))
-            writer.close()
-    return Corpus(folder)
+def cached_corpus(cache: Cache, digest: str, token_type: DTypeLike, fill: Callable[[CorpusWriter], None]) -> str:
+    def write(draft: Path) -> None:
+        fill(writer := CorpusWriter(draft, token_type))
+        writer.close()
+
+    return cache.entry("tokens", digest, write, _is_sound)
 
 
-def cached_folder(folder: Path, fill: Callable[[Path], None]) -> Path:
-    with _sole_builder(folder):
-        if not folder.is_dir():
-            with drafting(folder) as draft:
-                fill(draft)
-    return folder
-
-
-@contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
-    """The folder appears whole or not at all. The caller is its sole builder, so other drafts are a killed one's."""
-    for abandoned in folder.parent.glob(f".{folder.name}.draft-*"):
-        shutil.rmtree(abandoned, ignore_errors=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.draft-") as scratch:
-        (draft := Path(scratch, "new")).mkdir()
-        yield draft
-        if folder.exists():
-            folder.rename(Path(scratch, "damaged"))
-        draft.rename(folder)
-
-
-def _sole_builder(folder: Path) -> FileLock:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(folder.with_name(f".{folder.name}.lock"))
+def _is_sound(folder: Path) -> bool:
+    try:
+        corpus = Corpus(str(folder))
+        for array in (corpus.tokens, corpus.trained, corpus._ends):
+            array.open_all()
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+    return True

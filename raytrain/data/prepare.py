@@ -136,7 +136,7 @@ def _check_sizes(config: Files, data: DataSummary, source: Source) -> None:
         if not len(samples):
             what = f"data.mix.{index}" if config.mix else "the text"
             raise InputError(
-                f"{what} has {counted(len(Corpus(Path(part.train)).tokens), 'token')}, which leaves too few for one "
+                f"{what} has {counted(len(Corpus(part.train).tokens), 'token')}, which leaves too few for one "
                 f"sample of {config.seq_len:,}. Give more, or lower data.seq_len."
             )
     if config.val_fraction and not len(source.val):

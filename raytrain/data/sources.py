@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -67,7 +66,7 @@ def _mixed_source(config: Files, prepared: DataSummary) -> Source:
 
 def _windows(config: Files, part: PreparedPart) -> tuple[Samples, Samples]:
     """Validation pads its last window, so that all of its text counts."""
-    train, val = Corpus(Path(part.train)), Corpus(Path(part.val or part.train))
+    train, val = Corpus(part.train), Corpus(part.val or part.train)
     boundary = len(train.tokens) if part.val else validation_start(train, config.val_fraction)
     return (
         Windows(train, range(boundary), config.seq_len, pads_the_last=False),
@@ -76,7 +75,7 @@ def _windows(config: Files, part: PreparedPart) -> tuple[Samples, Samples]:
 
 
 def _conversations(config: ChatData, part: PreparedPart, for_encoder_decoder: bool) -> tuple[Samples, Samples]:
-    corpus, other = Corpus(Path(part.train)), Corpus(Path(part.val or part.train))
+    corpus, other = Corpus(part.train), Corpus(part.val or part.train)
     held_out = held_out_rows(len(corpus.ends), 0 if part.val else config.val_fraction)
     train = Conversations(corpus, np.flatnonzero(~held_out), for_encoder_decoder)
     val = Conversations(

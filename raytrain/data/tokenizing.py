@@ -16,8 +16,9 @@ from raytrain.config.schema.model import FromHub, HuggingFace
 from raytrain.core.digests import content_digests, digest_of
 from raytrain.core.errors import InputError
 from raytrain.core.hub import Repository
-from raytrain.core.storage import Location, cache_folder
-from raytrain.data.corpus import FORMAT, Corpus, CorpusWriter, cached_corpus, cached_folder
+from raytrain.core.storage import Location
+from raytrain.data.cache import Cache, local_folder
+from raytrain.data.corpus import FORMAT, CorpusWriter, cached_corpus
 from raytrain.data.reading.documents import Reader
 from raytrain.data.reading.finding import size_of, training_files, validation_files
 from raytrain.data.reading.streams import Stream
@@ -70,7 +71,7 @@ class Tokenizing:
         assert isinstance(experiment.data, Files)
         self._experiment, self._config, self._means = experiment, experiment.data, means
         self._for_encoder_decoder = for_encoder_decoder
-        self._cache = cache_folder(Location(experiment.storage))
+        self._cache = Cache(Location(experiment.storage))
         self._inputs = [self._inputs_of(index, part) for index, part in enumerate(self._config.parts)]
 
     def tokenizer(self) -> Tokenizer | None:
@@ -104,12 +105,14 @@ class Tokenizing:
             )
 
     def stored(self, tokenizer: Tokenizer) -> Path:
-        folder = self._cache / "tokenizers" / digest_of(tokenizer.files)
-        return cached_folder(folder, lambda draft: write_tokenizer(tokenizer.files, Location(str(draft))))
+        def write(draft: Path) -> None:
+            write_tokenizer(tokenizer.files, Location(str(draft)))
+
+        return local_folder(self._cache.entry("tokenizers", digest_of(tokenizer.files), write))
 
     def parts(self, tokenizer: Tokenizer | None) -> Iterator[PreparedPart]:
         for inputs in self._inputs:
-            train, *val = (str(self._corpus(one, tokenizer).folder) for one in inputs)
+            train, *val = (self._corpus(one, tokenizer) for one in inputs)
             yield PreparedPart(train, val[0] if val else None, inputs[0].part.weight)
 
     def _inputs_of(self, index: int, part: Part) -> list[_Input]:
@@ -119,7 +122,7 @@ class Tokenizing:
         for key, find in zip(keys, (training_files, validation_files), strict=True):
             with blaming(self._experiment, f"{within}.{key}"):
                 if files := find(part, Location(self._experiment.storage).local):
-                    digests = content_digests(files, Location(str(self._cache)))
+                    digests = content_digests(files, self._cache.location)
                     endings = [Stream(file).ending for file in files]
                     reading = [self._config.type, self._config.on_bad_row, part.format, part.encoding, part.columns]
                     found.append(_Input(f"{within}.{key}", part, files, digest_of(FORMAT, digests, endings, reading)))
@@ -137,8 +140,8 @@ class Tokenizing:
                 files = making.trained_bpe(texts, size) if kind == "bpe" else self._alphabet(texts)
             write_tokenizer(files, Location(str(draft)))
 
-        folder = self._cache / "tokenizers" / digest_of(kind, size, [one.content for one in inputs])
-        tokenizer = read_tokenizer(Location(str(cached_folder(folder, fit))))
+        entry = self._cache.entry("tokenizers", digest_of(kind, size, [one.content for one in inputs]), fit)
+        tokenizer = read_tokenizer(Location(str(local_folder(entry))))
         assert tokenizer
         return tokenizer
 
@@ -158,23 +161,19 @@ class Tokenizing:
                 if (most := most - len(text)) <= 0:
                     return
 
-    def _corpus(self, one: _Input, tokenizer: Tokenizer | None) -> Corpus:
+    def _corpus(self, one: _Input, tokenizer: Tokenizer | None) -> str:
         config = self._config
         with blaming(self._experiment, one.key):
             if isinstance(config, TokenData):
-                folder = self._cache / "tokens" / digest_of(one.content, config.dtype)
                 needs_room = config.dtype != "uint16" or any(Stream(file).ending == ".npy" for file in one.files)
-                return cached_corpus(
-                    folder, np.uint32 if needs_room else np.uint16, partial(self._copy, one, config.dtype)
-                )
+                digest, token_type = digest_of(one.content, config.dtype), np.uint32 if needs_room else np.uint16
+                return cached_corpus(self._cache, digest, token_type, partial(self._copy, one, config.dtype))
             assert tokenizer
             encode: Encode = DocumentEncoder(tokenizer.files)
             if isinstance(config, ChatData):
                 encode = ConversationEncoder(tokenizer.files, config.seq_len, self._for_encoder_decoder)
-            folder = self._cache / "tokens" / digest_of(one.content, vars(encode))
-            return cached_corpus(
-                folder, np.min_scalar_type(tokenizer.vocab_size - 1), partial(self._encode, one, encode, tokenizer)
-            )
+            digest, fill = digest_of(one.content, vars(encode)), partial(self._encode, one, encode, tokenizer)
+            return cached_corpus(self._cache, digest, np.min_scalar_type(tokenizer.vocab_size - 1), fill)
 
     def _copy(self, one: _Input, dtype: str, writer: CorpusWriter) -> None:
         with self._means.progress("reading tokens", one.size) as on_read:

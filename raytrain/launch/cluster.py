@@ -1,8 +1,10 @@
 """Where a plan runs: in this process, on a private local Ray cluster, or on a running one."""
 
+import json
+import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -43,6 +45,17 @@ class Cluster:
     def settle(self) -> None:
         """Wait until `free` shows what has just been given back."""
 
+    def look_again(self) -> None:
+        """Bring `resources` up to date."""
+
+    @contextmanager
+    def asking_for(self, workers: list[dict[str, float]]) -> Iterator[None]:
+        """Have an autoscaler keep room for these, if there is one."""
+        yield
+
+    def nodes_coming(self) -> int:
+        return 0
+
     def launch(self, work: Work, plan: Plan, run: RunFolder, link: Link) -> None:
         """Run the work to its end on the plan's workers. Raises `WorkersLost` if that is worth another try."""
         run_in_process(work, plan, run, link)
@@ -68,13 +81,28 @@ class _PrivateCluster(Cluster):
 
 class _RunningCluster(Cluster):
     def __init__(self) -> None:
+        self.resources = Resources([], private=False, hardware=cache(_describe_a_worker))
+        self.look_again()
+
+    def look_again(self) -> None:
         import ray
 
         leaving = self.leaving()
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["NodeID"] not in leaving]
-        self.resources = Resources(nodes, private=False, hardware=cache(_describe_a_worker))
+        self.resources = replace(self.resources, nodes=nodes)
 
-    # Ray has no public way for a driver to learn either of these. tests/launch/test_nodes.py depends on both.
+    @contextmanager
+    def asking_for(self, workers: list[dict[str, float]]) -> Iterator[None]:
+        from ray.autoscaler.sdk import request_resources
+
+        request_resources(bundles=[{name: math.ceil(n) for name, n in one.items() if n} for one in workers])
+        try:
+            yield
+        finally:
+            with suppress(Exception):  # the cluster may be gone
+                request_resources(bundles=[])
+
+    # Ray has no public way for a driver to learn any of these three. tests/launch/test_nodes.py depends on them.
     def free(self) -> Resources:
         from ray._private.state import available_resources_per_node
 
@@ -86,6 +114,18 @@ class _RunningCluster(Cluster):
         from ray._private.state import state
 
         return set(state.get_draining_nodes())
+
+    def nodes_coming(self) -> int:
+        import ray
+        from ray.autoscaler.v2.sdk import get_cluster_status
+        from ray.autoscaler.v2.utils import is_autoscaler_v2
+        from ray.experimental.internal_kv import _internal_kv_get
+
+        if is_autoscaler_v2():
+            status = get_cluster_status(ray.get_runtime_context().gcs_address)
+            return len(status.pending_nodes) + sum(launch.count for launch in status.pending_launches)
+        report = json.loads(_internal_kv_get("__autoscaling_status") or "{}").get("autoscaler_report") or {}
+        return len(report.get("pending_nodes", ())) + sum(report.get("pending_launches", {}).values())
 
     def settle(self) -> None:
         time.sleep(_REPORTS_LAG_S)

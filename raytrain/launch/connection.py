@@ -39,6 +39,12 @@ def running_cluster_address() -> str | None:
     return address if address and address != "local" else None
 
 
+def jobs_address() -> str | None:
+    """A `RAY_ADDRESS` that names a dashboard stands for --address, as it does for `ray job`."""
+    address = running_cluster_address() or ""
+    return address if address.startswith(("http://", "https://")) else None
+
+
 @contextmanager
 def local_cluster(cpus: int, gpus: int = 0) -> Iterator[Path]:
     """Start a cluster that only this process can use and that stays on loopback. Gives its scratch folder."""
@@ -87,7 +93,10 @@ def attached_to(address: str) -> Iterator[None]:
     import ray
 
     if "://" in address:
-        raise InputError(f"RAY_ADDRESS is {address}. Run raytrain on a node of that cluster, with RAY_ADDRESS=auto.")
+        raise InputError(
+            f"RAY_ADDRESS is {address}. `submit` and `doctor` take a dashboard's URL, such as http://127.0.0.1:8265. "
+            "For all else, run raytrain on a node of that cluster, with RAY_ADDRESS=auto."
+        )
     with ExitStack() as stack:
         if not ray.is_initialized():
             stack.callback(ray.shutdown)

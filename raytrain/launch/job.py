@@ -72,6 +72,7 @@ class Job:
         workers, timeout_s = plan.workers, plan.experiment.parallel.timeout_s
         variables = devices.worker_environment(workers.gpu, workers.threads, workers.memory_is_tight)
         variables["RAY_TRAIN_ENABLE_PRINT_PATCH"] = "0"  # the rank's log takes what is printed
+        variables |= plan.experiment.remote.values()
         if self._local_scratch:
             variables["HOME"] = str(Path.home())  # the daemons have one of their own
         filesystem, path = (Location(folder) if self._local_scratch else self._shared).arrow()

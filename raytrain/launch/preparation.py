@@ -65,5 +65,5 @@ def _check_folders(experiment: Experiment) -> None:
     try:
         storage.check_writable()
     except OSError as error:
-        message = f"{storage} cannot be written to ({error.strerror or error}). Choose another place."
+        message = f"{storage} cannot be written to ({error.strerror or error}). {storage.mend}"
         raise refusal(experiment, Conflict(("storage",), message)) from None

@@ -11,6 +11,7 @@ from raytrain.core.signals import Stopped, StopRequest
 from raytrain.core.usercode import working_in
 from raytrain.launch import debug
 from raytrain.launch.cluster import open_cluster
+from raytrain.launch.growing import with_enough_nodes
 from raytrain.launch.outcomes import RunFailed
 from raytrain.launch.preparation import prepared
 from raytrain.launch.supervisor import Supervisor
@@ -65,7 +66,7 @@ def _train(
     in_process: bool,
     since: float | None,
 ) -> RunFolder:
-    with open_cluster(in_process=in_process) as cluster:
+    with open_cluster(in_process=in_process) as cluster, with_enough_nodes(experiment, cluster, view):
 
         def plan_for(workers: int | None) -> Plan:
             resources = cluster.free() if workers else cluster.resources

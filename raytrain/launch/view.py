@@ -23,6 +23,12 @@ class View:
         """Of preparing the data. Gives a function to call with each amount that has been done."""
         return nullcontext(lambda _amount: None)
 
+    def uploading(self, items: Sequence[str]) -> None:
+        pass
+
+    def relayed(self, line: str) -> None:
+        """One that a job on a cluster has printed."""
+
     def planned(self, plan: Plan) -> None:
         pass
 

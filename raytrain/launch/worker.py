@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -10,6 +11,7 @@ import ray.train.torch
 import torch.distributed as dist
 
 from raytrain.config.plan import Plan
+from raytrain.config.shipping import as_on_this_node
 from raytrain.core import devices, garbage
 from raytrain.core.errors import InputError
 from raytrain.core.events import Caution, Link, Placed
@@ -28,6 +30,7 @@ _STORAGE_LAG_S = 5
 
 def run_rank(work: Work, plan: Plan, run: RunFolder, mailbox: Any, marker: Location) -> None:
     """`marker` is a file that the driver has just written."""
+    plan = replace(plan, experiment=as_on_this_node(plan.experiment))
     context = ray.train.get_context()
     rank = context.get_world_rank()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(plan.degrees.workers), LOCAL_RANK=str(context.get_local_rank()))
@@ -64,6 +67,10 @@ def _work_and_log_failure(work: Work, plan: Plan, run: RunFolder, link: Link, ra
 
 def _check_shared(marker: Location, run: RunFolder) -> None:
     deadline = time.monotonic() + _STORAGE_LAG_S
+    try:
+        marker.parent.check_writable()
+    except OSError as error:
+        raise InputError(f"storage: this worker cannot write to {run.storage}: {error} {run.storage.mend}") from None
     while not marker.exists():
         if time.monotonic() > deadline:
             raise unshared_storage(run)

@@ -41,6 +41,15 @@ class Description:
         nodes = [{name: amount * size for name, amount in each.items()} for size in sizes]
         return Resources(nodes, private=False, hardware=lambda _gpu: hardware)
 
+    @staticmethod
+    def cpus_for(experiment: Experiment) -> Resources:
+        """As many as it asks for, with memory to match."""
+        count, hardware = _asked_for(experiment, 1), Hardware("CPU", fast_bf16=False, can_compile=True)
+        each = {"CPU": 1, **experiment.scaling.resources_per_worker}
+        return Resources(
+            [{name: amount * count for name, amount in each.items()}], private=False, hardware=lambda _gpu: hardware
+        )
+
 
 def _sheet(name: str | None) -> Gpu:
     def plain(text: str) -> str:

@@ -68,6 +68,12 @@ def choose_workers(experiment: Experiment, resources: Resources) -> tuple[int, b
     return count, gpu, reservations[count]
 
 
+def wanted_workers(experiment: Experiment, resources: Resources) -> tuple[int, dict[str, float]]:
+    """The most that it would have on a cluster that could grow, and what each reserves."""
+    count = max(worker_counts(experiment, resources))
+    return count, _reservation(experiment, resources, count, _uses_gpu(experiment, resources))
+
+
 def worker_counts(experiment: Experiment, resources: Resources) -> list[int]:
     """The numbers of workers that the experiment may have, largest first."""
     stated = experiment.scaling.num_workers

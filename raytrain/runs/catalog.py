@@ -86,6 +86,7 @@ def provenance(experiment: Experiment) -> dict[str, Any]:
             libraries[name] = version(name)
     return {
         "versions": {"python": platform.python_version(), **libraries},
+        "last_job": _job_id(),
         "git_commit": _git_commit(experiment.working_dir),
         "code": code_digests(experiment),
     }

@@ -13,8 +13,8 @@ from raytrain.runs.claim import Claim
 from raytrain.runs.documents import encode, read_document
 from raytrain.runs.record import Line, read_record
 
-Status = Literal["running", "finished", "failed", "stopped", "invalid"]
-"""Only a sweep's trial can be invalid."""
+Status = Literal["pending", "running", "finished", "failed", "stopped", "invalid"]
+"""Only a job on a cluster can be pending, and only a sweep's trial invalid."""
 KILLED = "Its process ended without a word: it was killed, or its machine was lost."
 TRIALS = "trials"
 PURPOSES = ("startup", "compile", "compute", "data", "evaluation", "checkpoints")

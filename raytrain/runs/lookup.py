@@ -9,6 +9,7 @@ from raytrain.core.secrets import mask_credentials
 from raytrain.core.storage import Location
 from raytrain.core.text import did_you_mean, listed
 from raytrain.runs.folder import TRIALS, RunFolder
+from raytrain.runs.receipts import DEFAULT_STORAGE, receipt_for
 
 
 def locate_run(named: str, storage: Location) -> RunFolder:
@@ -23,6 +24,8 @@ def locate_run(named: str, storage: Location) -> RunFolder:
         return trial
     name, _, number = named.partition("/")
     is_a_name = not name.startswith(".") and (number.isdecimal() or "/" not in named) and name
+    if is_a_name and storage == Location(DEFAULT_STORAGE) and (receipt := receipt_for(name)):
+        storage = receipt.location()
     if is_a_name and (runs := runs_named(storage, name)):
         if found := [run for run in runs if not number or str(run.number) == number]:
             return found[-1]

@@ -1,5 +1,7 @@
 """A run as it goes: one live bar on a terminal, plain lines anywhere else."""
 
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 
@@ -11,7 +13,7 @@ from raytrain.core.events import Profiled
 from raytrain.core.text import counted
 from raytrain.runs.folder import RunFolder
 from raytrain.terminal.messages import MessageView
-from raytrain.terminal.output import Output
+from raytrain.terminal.output import Output, printable
 from raytrain.terminal.summary import plan_rows
 
 
@@ -36,6 +38,18 @@ class TerminalView(MessageView):
         if not self._bar.disable:
             with suppress(OSError):  # the terminal has been closed
                 self._bar.stop()
+
+    def uploading(self, items: Sequence[str]) -> None:
+        for place, item in enumerate(items):
+            self._output.labelled("" if place else "Sending", item)
+
+    def relayed(self, line: str) -> None:
+        """The job has no terminal, so it prints as lines what belongs in the bar."""
+        if (step := re.fullmatch(r"step ((\d+)/(\d+)  loss .*)", line)) and not self._bar.disable:
+            self._bar.start()
+            self._bar.update(self._task, completed=int(step[2]), total=int(step[3]), description=printable(step[1]))
+        else:
+            self._output.line(line)
 
     def planned(self, plan: Plan) -> None:
         self._steps = plan.steps

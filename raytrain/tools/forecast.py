@@ -9,6 +9,7 @@ from raytrain.config.plan import Plan
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.model import Pretrained
 from raytrain.core.quiet import environment, quiet_environment
+from raytrain.core.storage import Location, user_cache_folder
 from raytrain.core.usercode import working_in
 from raytrain.data.outline import stand_in
 from raytrain.data.prepare import prepare_data
@@ -99,6 +100,8 @@ def forecast(experiment: Experiment, resources: Resources, means: Means) -> tupl
         if guessed := stand_in(experiment):
             tokens, note, knows_length = guessed
             outline, notes = experiment.model_copy(update={"data": tokens, "sample": None}), [note]
+        if not Location(outline.storage).local:  # a plan needs no credentials
+            outline = outline.model_copy(update={"storage": str(user_cache_folder())})
         data = prepare_data(outline, means)
         start = find_start(experiment, identity_of(experiment, data.fingerprint), fresh=True)
         if isinstance(outline.model, Pretrained):  # its sizes will do, and its weights are not downloaded

@@ -22,7 +22,7 @@ def on_text(path="a.txt", *overrides):
 
 def read_back(task):
     data = prepare_data(task)
-    return tokenizer_of(data).decode(Corpus(Path(data.parts[0].train)).tokens.read().tolist())
+    return tokenizer_of(data).decode(Corpus(data.parts[0].train).tokens.read().tolist())
 
 
 def tokenizer_of(data):

@@ -25,7 +25,7 @@ LONG_TEXT = Path(sysconfig.get_path("stdlib"), "argparse.py")
 
 def test_a_bpe_is_trained_on_the_corpus_and_a_long_file_is_tokenized_as_a_whole():
     data = prepare_data(on(str(LONG_TEXT), tokenizer="bpe", vocab_size=600))
-    tokenizer, tokens = tokenizer_of(data), Corpus(Path(data.parts[0].train)).tokens.read().tolist()
+    tokenizer, tokens = tokenizer_of(data), Corpus(data.parts[0].train).tokens.read().tolist()
     assert data.vocab_size == 600
     assert tokens == [*tokenizer.encode([LONG_TEXT.read_text()])[0], tokenizer.end]
     assert len(tokens) < len(LONG_TEXT.read_text()) / 2

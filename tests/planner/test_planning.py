@@ -66,11 +66,8 @@ def test_the_length_becomes_steps(length, steps):
     assert plan("train.max_steps=null", f"train.{length}").steps == steps
 
 
-@pytest.mark.parametrize(
-    ("overrides", "size"),
-    [([], 8), (["train.global_batch_size=60"], 15), (["parallel.pipeline=4"], 2), (["data.seq_len=9000"], 1)],
-)
-def test_the_microbatch_is_the_largest_divisor_that_fits_and_fills_the_pipeline(overrides, size):
+@pytest.mark.parametrize(("overrides", "size"), [([], 8), (["parallel.pipeline=4"], 2), (["data.seq_len=9000"], 1)])
+def test_the_microbatch_grows_only_while_that_saves_time(overrides, size):
     assert plan(*overrides).micro_batch_size == size
 
 

@@ -26,11 +26,13 @@ from raytrain.config.schema.running import (
     Parallel,
     Performance,
     Profile,
+    Remote,
     Sample,
     Scaling,
     Tracking,
 )
 from raytrain.config.schema.sweep import Sweep
+from raytrain.config.shipping import as_at_home
 from raytrain.config.tree import KeyPath, Node, escaped
 from raytrain.core.secrets import masked, redact
 
@@ -87,6 +89,8 @@ class Experiment(Section):
     """Precision, compilation, and ways to trade time for memory."""
     scaling: Scaling = Field(default_factory=Scaling)
     """The workers."""
+    remote: Remote = Field(default_factory=Remote)
+    """What a job takes along to a [cluster](clusters.md)."""
     eval: Eval = Field(default_factory=Eval)
     """When the validation loss is measured."""
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
@@ -133,7 +137,7 @@ class Experiment(Section):
 
     def public(self) -> dict[str, Any]:
         """The resolved experiment as it may be stored and shown: `${env:...}` unexpanded, credentials masked."""
-        return masked(self.spelled())
+        return masked(as_at_home(self.spelled()))
 
     def spelled(self) -> dict[str, Any]:
         """The resolved experiment as a file would have to say it."""

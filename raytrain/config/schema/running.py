@@ -1,5 +1,6 @@
 """The sections that say how an experiment is run. They may change when a run resumes."""
 
+import os
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -19,6 +20,7 @@ from raytrain.config.schema.base import (
 Degree = Annotated[int, Field(ge=1, le=2**20)]
 WorkerRange = Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(min_length=2, max_length=2)]
 Wait = Duration | Annotated[float, Field(gt=0, le=1e6)]
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", title="a variable's name")]
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"]
 Precision = Literal["fp32", "bf16", "fp16"]
 Recompute = Literal["none", "selective", "full"]
@@ -105,7 +107,7 @@ class Scaling(Section):
     max_failures: Annotated[int, Field(ge=0)] = 3
     """How often the workers restart from the last checkpoint after one of them died."""
     wait_for_room: Wait = "10m"
-    """How long to wait for a cluster that is busy or has lost nodes. A number is seconds."""
+    """How long to wait for a cluster that is busy, has lost nodes or is starting more. A number is seconds."""
     network_gbit: Annotated[float, Field(ge=0.001, le=1e6)] | None = None
     """What a node can send to the others in a second, for the estimates. Default: what is usual for its devices."""
 
@@ -119,6 +121,22 @@ class Scaling(Section):
 
     def with_workers(self, count: int) -> Self:
         return self.model_copy(update={"num_workers": count})
+
+
+class Remote(Section):
+    env: list[Variable] = Field(default_factory=list)
+    """Variables of this machine that the job gets, besides those that `${env:...}` names."""
+    pip: list[Text] = Field(default_factory=list)
+    """Requirements that each node installs for the job."""
+    requirements: Annotated[Text | None, RelativeToFile] = None
+    """A file of more."""
+    files: Annotated[list[Text], RelativeToFile] = Field(default_factory=list)
+    """Files, folders or patterns to send, besides those that other keys name and the code that yours imports."""
+    shared: Annotated[list[Text], RelativeToFile] = Field(default_factory=list)
+    """Folders that every node mounts. Paths within them are used as they are, and nothing of them is sent."""
+
+    def values(self) -> dict[str, str]:
+        return {name: os.environ[name] for name in self.env if name in os.environ}
 
 
 class Eval(Section):

@@ -9,6 +9,7 @@ from raytrain.config.schema.data import Origin
 from raytrain.core.errors import InputError
 from raytrain.core.files import find_files
 from raytrain.core.hub import first_line, import_extra
+from raytrain.core.retrying import retrying
 from raytrain.core.storage import Location
 from raytrain.core.text import listed
 
@@ -25,7 +26,7 @@ def size_of(file: Location) -> int:
     if file.local:
         return file.local.stat().st_size
     files, path = file.arrow()
-    return files.get_file_info(path).size
+    return retrying(lambda: files.get_file_info(path)).size
 
 
 def _files(patterns: str | list[str] | None, excluded: Path | None) -> list[Location]:

@@ -12,6 +12,7 @@ from raytrain.config.sweep.variants import space_of, trial_count
 from raytrain.core.errors import RaytrainError
 from raytrain.core.signals import Stopped, StopRequest
 from raytrain.launch.cluster import Cluster, open_cluster
+from raytrain.launch.growing import with_enough_nodes
 from raytrain.launch.outcomes import RunFailed
 from raytrain.launch.preparation import quietly
 from raytrain.launch.submit import sample_or_warning
@@ -46,7 +47,8 @@ def submit_sweep(experiment: Experiment, view: View, *, fresh: bool = False) -> 
                 view.note(note)
             for caution in match.cautions:
                 view.warn(caution)
-            with open_cluster(in_process=False) as cluster:
+            at_once = experiment.sweep.max_concurrent_trials if experiment.sweep else None
+            with open_cluster(in_process=False) as cluster, with_enough_nodes(experiment, cluster, view, at_once or 1):
                 sweep = match.run or create_run(experiment, identity, start, **goal_of(experiment))
                 _conduct(experiment, sweep, planner, cluster, view, stop)
         result = sweep_result(sweep)

@@ -36,6 +36,8 @@ class Machine:
     within: Link
     network: Link
     """A whole node's."""
+    sharding_cost: float = 1
+    """FSDP's exchanges, against an all-reduce of as many bytes. On a CPU its copying takes far longer than sending."""
 
     def link(self, size: int, stride: int) -> Link:
         """That of a group whose ranks lie `stride` apart. As many groups share a node's network."""
@@ -69,6 +71,7 @@ def machine_of(
             call_s=3e-5 / busy,
             within=Link(5e8 * busy, 3e-4 / busy),
             network=Link(network, 5e-4),
+            sharding_cost=6,
         )
     peak = sheet.peak_flops(precision, experiment.performance.tf32)
     return Machine(

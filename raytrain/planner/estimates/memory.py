@@ -40,17 +40,21 @@ class _Gradients:
 
 def tensor_memory(case: Case, share: Share, rank: int) -> Memory:
     optimizer, in_update = _optimizer(case, share)
-    gradients = _gradients(case, share)
+    first, gradients = (_gradients(case, share, accumulates) for accumulates in (False, case.microbatches > 1))
     weights = _FP32 * _stored(case, share, share.weights) + gradients.gathered
     activations, in_block, buffers = _activations(case, share, rank)
     other_logits, logits = _logits(case, share)
-    of_others = activations * (1 - 1 / in_flight(case.layout, case.microbatches, rank))
-    moments = (
-        gradients.earlier + activations + logits,
-        gradients.in_blocks + activations + other_logits + in_block,
-        gradients.at_end + of_others + in_block,
-        _FP32 * _stored(case, share, share.trained) + in_update,
-    )
+
+    waiting, chunks = in_flight(case.layout, case.microbatches, rank), case.layout.chunks
+    # Where all forward passes come first, one microbatch is done with before there are gradients to add to.
+    waiting_later = min(waiting, (case.microbatches - 1) * chunks)
+    moments = [_FP32 * _stored(case, share, share.trained) + in_update]
+    for held, count in [(first, waiting), (gradients, waiting_later)]:
+        moments += [
+            held.earlier + activations * count / waiting + logits,
+            held.in_blocks + activations * count / waiting + other_logits + in_block,
+            held.at_end + activations * (count - 1) / waiting + in_block,
+        ]
     return Memory(
         weights,
         max(gradients.in_blocks, gradients.at_end),
@@ -62,8 +66,8 @@ def tensor_memory(case: Case, share: Share, rank: int) -> Memory:
     )
 
 
-def _gradients(case: Case, share: Share) -> _Gradients:
-    degrees, accumulates = case.layout.degrees, case.microbatches > 1
+def _gradients(case: Case, share: Share, accumulates: bool) -> _Gradients:
+    degrees = case.layout.degrees
     whole, own = _FP32 * share.trained, _FP32 * _stored(case, share, share.trained)
     head, tied, outer = _FP32 * (share.head or 0), _FP32 * share.tied, _FP32 * share.outer.trained
     if degrees.shard > 1 and degrees.pipeline == 1:

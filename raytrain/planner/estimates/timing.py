@@ -146,6 +146,7 @@ def _data_exchange(case: Case, share: Share) -> _Exchange:
     numbers = gathers * share.blocks.weights + share.outer.weights + share.trained
     units = rounds * (share.block_count + 1)
     among_shards = _ring(machine.link(shards, degrees.tensor), shards, rounds * _FP32 * numbers, units * (gathers + 1))
+    among_shards = _Exchange(among_shards.bytes, among_shards.seconds * machine.sharding_cost)
     summed = 2 * rounds * _FP32 * share.trained / shards
     among_replicas = _ring(machine.link(replicas, degrees.tensor * shards), replicas, summed, 2 * rounds)
     tied = _ring(machine.link(degrees.pipeline, degrees.data * degrees.tensor), 2, 2 * _FP32 * share.tied, 2)

@@ -18,7 +18,9 @@ from urllib.parse import quote, unquote
 from filelock import FileLock
 
 from raytrain.config.schema.running import Mlflow
-from raytrain.core.quiet import quiet_environment
+from raytrain.core.errors import InputError
+from raytrain.core.hub import first_line
+from raytrain.core.quiet import environment, quiet_environment
 from raytrain.core.storage import Location
 from raytrain.runs.folder import RunFolder, Status
 from raytrain.runs.record import Line
@@ -61,6 +63,20 @@ def database_file(uri: str) -> Path | None:
 def mlflow_environment() -> dict[str, str]:
     """This process's environment, with raytrain's defaults for MLflow and without MLflow's outside calls."""
     return _SETTINGS | dict(os.environ) | quiet_environment()
+
+
+def check_reachable(uri: str) -> None:
+    """With a real query: a server answers /health even to a host name that it refuses."""
+    with environment(mlflow_environment()):
+        from mlflow import MlflowClient
+
+        try:
+            MlflowClient(uri).search_experiments(max_results=1)
+        except Exception as error:  # MLflow and its databases' drivers have many kinds
+            mend = "Check tracking.mlflow.tracking_uri. Credentials go by remote.env."
+            if "403" in str(error):
+                mend = "Name that host in the server's --allowed-hosts, and check your credentials."
+            raise InputError(f"MLflow at {uri} fails: {first_line(error)} {mend}") from None
 
 
 class MlflowTracker:

@@ -1,0 +1,134 @@
+"""What is done with a job on a cluster."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeVar
+
+from raytrain.config.schema.experiment import Experiment
+from raytrain.core.errors import InputError, RaytrainError
+from raytrain.core.signals import Stopped, stopping_on_signals
+from raytrain.core.storage import Location
+from raytrain.launch.outcomes import RunFailed
+from raytrain.launch.remote.following import Outcome, RemoteJob, latest_job
+from raytrain.launch.remote.jobs_api import JobsApi
+from raytrain.launch.remote.sending import send
+from raytrain.launch.view import View
+from raytrain.runs.folder import Result, RunFolder
+from raytrain.runs.lookup import runs_named
+from raytrain.runs.receipts import receipt_for
+from raytrain.runs.sweeps.trials import SweepResult, Trial
+from raytrain.terminal.output import Output
+from raytrain.terminal.progress import TerminalView
+
+R = TypeVar("R", bound=Result)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Submitted(Result):
+    """A job that has not begun its run, or whose run cannot be read from here."""
+
+    job: str
+    address: str
+
+
+def submit(experiment: Experiment, address: str, *, fresh: bool, detach: bool, quiet: bool) -> Result:
+    with _view(quiet) as view:
+        job = _send(experiment, address, view, "submit", fresh)
+        job.receipt.keep()
+        if detach:
+            view.note(f"`raytrain status`, `logs -f` and `stop` find it by its name, {experiment.name}.")
+            return standing_of(job, "pending")
+        view.note("Ctrl-C saves and stops it. If this terminal closes, it goes on.")
+        outcome = _follow(job, view, experiment)
+    result = result_of(outcome.document) if "run" in outcome.document else None
+    if outcome.exit_status > 128:
+        raise Stopped(outcome.exit_status - 128, result)
+    if outcome.exit_status or not result:
+        raise _error(outcome, result)
+    return result
+
+
+def doctor(experiment: Experiment, address: str, *, quiet: bool) -> dict[str, Any]:
+    with _view(quiet) as view:
+        outcome = _follow(_send(experiment, address, view, "doctor", fresh=False), view, experiment)
+    if outcome.exit_status > 128:
+        raise Stopped(outcome.exit_status - 128)
+    if outcome.error:
+        raise _error(outcome, None)
+    return outcome.document
+
+
+def find_job(named: str, address: str | None) -> RemoteJob | None:
+    """At the address, or else the one that this folder has a receipt for."""
+    if address:
+        return latest_job(JobsApi(address), named)
+    receipt = receipt_for(named) if "/" not in named else None
+    return RemoteJob(JobsApi(receipt.address), receipt) if receipt else None
+
+
+def run_of(job: RemoteJob, storage: Location | None) -> RunFolder | None:
+    """The one that the job has begun or resumed."""
+    runs = runs_named(storage or job.receipt.location(), job.receipt.name)
+    return next((run for run in reversed(runs) if run.info().get("last_job") == job.receipt.job), None)
+
+
+def standing_of(job: RemoteJob, status: Any) -> Submitted:
+    receipt = job.receipt
+    path = str(Location(receipt.storage) / receipt.name)
+    return Submitted(receipt.name, path, status, 0, {}, None, None, job=receipt.job, address=receipt.address)
+
+
+def result_of(document: dict[str, Any]) -> Result:
+    def made(kind: type[R], values: dict[str, Any]) -> R:
+        return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})
+
+    if "trials" not in document:
+        return made(Result, document)
+    trials, best = [made(Trial, trial) for trial in document["trials"]], document["best"]
+    return made(SweepResult, document | {"trials": trials, "best": best and made(Trial, best)})
+
+
+@contextmanager
+def _view(quiet: bool) -> Iterator[View]:
+    if quiet:
+        yield View()
+        return
+    with closing(TerminalView(Output(sys.stdout), live=True)) as view:
+        yield view
+
+
+def _send(
+    experiment: Experiment, address: str, view: View, command: Literal["submit", "doctor"], fresh: bool
+) -> RemoteJob:
+    api = JobsApi(address)
+    job = RemoteJob(api, send(experiment, api, view, command, fresh=fresh))
+    view.note(f"Job {job.receipt.job} has been sent to {api.address}.")
+    return job
+
+
+def _follow(job: RemoteJob, view: View, experiment: Experiment) -> Outcome:
+    """The first Ctrl-C is passed on. Any other signal ends only this process."""
+    is_interrupted = False
+    with stopping_on_signals():
+        while True:
+            try:
+                for line in job.lines(follow=True):
+                    view.relayed(experiment.redact(line))
+                break
+            except Stopped as stop:
+                if stop.signal != signal.SIGINT or is_interrupted:
+                    raise Stopped(stop.signal, standing_of(job, "running")) from None
+                is_interrupted = True
+                job.stop()
+    outcome = job.outcome()
+    status = 128 + signal.SIGINT if is_interrupted and outcome.exit_status > 128 else outcome.exit_status
+    return Outcome(status, outcome.document, outcome.error and experiment.redact(outcome.error))
+
+
+def _error(outcome: Outcome, result: Result | None) -> RaytrainError:
+    if result:
+        return RunFailed(outcome.error or "", outcome.exit_status, result)
+    return (InputError if outcome.exit_status == InputError.exit_status else RaytrainError)(outcome.error)

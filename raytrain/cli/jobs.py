@@ -1,0 +1,83 @@
+"""`status`, `logs` and `stop` of a job on a cluster, as far as its run's folder cannot serve them."""
+
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from raytrain.api import remote
+from raytrain.core.errors import InputError, RaytrainError
+from raytrain.core.storage import Location
+from raytrain.launch.remote.following import RemoteJob
+from raytrain.launch.remote.jobs_api import JobState
+from raytrain.runs.folder import RunFolder
+from raytrain.terminal.output import Output
+
+_STATUS = {
+    "PENDING": "pending",
+    "RUNNING": "running",
+    "SUCCEEDED": "finished",
+    "FAILED": "failed",
+    "STOPPED": "stopped",
+}
+_LINES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Job:
+    remote: RemoteJob
+    state: JobState
+    storage: Location | None
+    """If the user has named it."""
+
+    def run(self, warnings: Output) -> RunFolder | None:
+        try:
+            return remote.run_of(self.remote, self.storage)
+        except (InputError, OSError) as error:
+            warnings.warning(f"Its storage cannot be read from here: {error}")
+            return None
+
+    def show(self, output: Output) -> dict[str, Any]:
+        """Without its run. Gives the JSON document."""
+        status, outcome = _STATUS[self.state.status], self.remote.outcome() if self.state.has_ended else None
+        output.labelled("Job", f"{self.state.id} at {self.remote.receipt.address}: {status}")
+        for line in list(self.remote.lines(follow=False))[-_LINES_SHOWN:]:
+            output.labelled("", line)
+        if outcome and outcome.error:
+            output.labelled("Error", outcome.error)
+        told = outcome.document | ({"error": outcome.error} if outcome.error else {}) if outcome else {}
+        return asdict(remote.standing_of(self.remote, status)) | told
+
+    def print_output(self, output: Output, *, follow: bool) -> None:
+        for line in self.remote.lines(follow=follow):
+            if not output.passes_on(f"{line}\n"):
+                return
+        if self.remote.state().has_ended and (error := self.remote.outcome().error):
+            output.error(error)
+
+    def stop(self, output: Output, *, wait: bool) -> str:
+        """Gives its status."""
+        if self.state.has_ended:
+            output.line(f"{self.state.id} is not running: it has {_STATUS[self.state.status]}.")
+            return _STATUS[self.state.status]
+        self.remote.stop()
+        output.line(f"{self.state.id} will finish its step, save and exit.")
+        while not (state := self.remote.state()).has_ended and wait:
+            time.sleep(0.5)
+        if wait:
+            output.line(f"It has {_STATUS[state.status]}.")
+        return _STATUS[state.status]
+
+
+def job_of(named: str, address: str | None, storage: str | None, warnings: Output) -> Job | None:
+    """A cluster may be long gone, and its runs are then read from their storage alone."""
+    if not (job := remote.find_job(named, address)):
+        return None
+    if storage and not address and not job.receipt.is_for(Location(storage)):
+        return None
+    try:
+        return Job(job, job.state(), Location(storage) if storage else None)
+    except RaytrainError as error:
+        if address:
+            raise
+        warnings.warning(f"{error} Only the storage is used.")
+        return None

@@ -1,0 +1,128 @@
+"""From an experiment to a job on a cluster."""
+
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal
+
+from raytrain.config.loader import check, refusal
+from raytrain.config.rules import Conflict
+from raytrain.config.schema.experiment import Experiment
+from raytrain.core.storage import Location
+from raytrain.core.text import counted, in_bytes, listed
+from raytrain.launch.remote.bundle import Bundle, bundle_of, raytrain_itself, zipped
+from raytrain.launch.remote.jobs_api import JobsApi
+from raytrain.launch.remote.needs import is_shared
+from raytrain.launch.view import View
+from raytrain.runs.receipts import Receipt
+from raytrain.runs.trackers.mlflow import database_file
+
+MOST_BYTES = 100 << 20
+NAME, STORAGE, ORDER = "raytrain.name", "raytrain.storage", "RAYTRAIN_ORDER"
+_FILES_LISTED, _STOP_WAIT_S = 20, 1800
+# Ray runs the command in a shell, where `python` need not be the one that runs Ray. Each of the job's Ray processes
+# imports this file from the bundle, and the one that starts the shell passes the variable on.
+_FIND_PYTHON = b'import os, sys\n\nos.environ["RAYTRAIN_PYTHON"] = sys.executable\n'
+_ENTRYPOINT = 'exec "${RAYTRAIN_PYTHON:-python}" -m raytrain drive'
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the job is to do. It travels beside the bundle, so that an unchanged bundle is unpacked once."""
+
+    command: Literal["submit", "doctor"]
+    fresh: bool = False
+    marker: str | None = None
+    """A file that the job must find, if its storage is the folder that the sender means."""
+
+
+def send(
+    experiment: Experiment, api: JobsApi, view: View, command: Literal["submit", "doctor"], *, fresh: bool
+) -> Receipt:
+    check(experiment)
+    check_places(experiment)
+    bundle = bundle_of(experiment, MOST_BYTES)
+    if unset := [name for name in bundle.variables if name not in os.environ]:
+        raise refusal(experiment, Conflict(("remote.env",), f"{unset[0]} is not set here. Set it, or remove it."))
+    for caution in _cautions(experiment, api.ray_version()):
+        view.warn(caution)
+
+    own = raytrain_itself()
+    view.uploading(list(_listing(bundle, sum(map(len, own.values())))))
+    public = experiment.public()
+    job = f"{re.sub(r'[^A-Za-z0-9]+', '-', public['name'])[:40].strip('-') or 'raytrain'}-{uuid.uuid4().hex[:8]}"
+    variables = {name: os.environ[name] for name in bundle.variables} | {
+        ORDER: json.dumps(asdict(Order(command, fresh, _marker(experiment, job)))),
+        "RAYTRAIN_JOB_ID": job,
+        "RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_WAIT_S),  # Ray would kill it after 3, in the middle of saving
+    }
+    runtime_env = {
+        "working_dir": api.upload(zipped(bundle.contents() | own | {"sitecustomize.py": _FIND_PYTHON})),
+        "env_vars": variables,
+        **({"pip": {"packages": bundle.requirements, "pip_check": False}} if bundle.requirements else {}),
+    }
+    metadata = {NAME: public["name"], STORAGE: public["storage"]} if command == "submit" else {}
+    api.submit(job, _ENTRYPOINT, runtime_env, metadata)
+    return Receipt(experiment.name, api.address, job, public["storage"])
+
+
+def check_marker(experiment: Experiment, order: Order) -> None:
+    """On the cluster."""
+    if not order.marker:
+        return
+    if not (marker := Location(experiment.storage) / order.marker).exists():
+        message = (
+            f"the cluster does not see {experiment.storage} of the machine that sent the job. Use an object store's "
+            "URI, or a folder that every node mounts, and name that in remote.shared too."
+        )
+        raise refusal(experiment, Conflict(("storage",), message))
+    marker.remove()
+
+
+def _marker(experiment: Experiment, job: str) -> str | None:
+    if not Location(experiment.storage).local or is_shared(experiment, experiment.storage):
+        return None
+    try:
+        (Location(experiment.storage) / f".{job}").write(b"")
+    except OSError as error:
+        message = f"it cannot be written to here ({error.strerror}). If it is the cluster's, name it in remote.shared."
+        raise refusal(experiment, Conflict(("storage",), message)) from None
+    return f".{job}"
+
+
+def check_places(experiment: Experiment) -> None:
+    """What is neither sent along nor in the storage would be looked for, or made, on the cluster's own disk."""
+    mlflow, start = experiment.tracking.mlflow, experiment.start_from
+    database = database_file(mlflow.tracking_uri) if mlflow and mlflow.tracking_uri else None
+    source = Path(start.run).absolute() if start and (start.run.startswith("/") or Path(start.run).is_dir()) else None
+    for key, path in {"tracking.mlflow.tracking_uri": database, "start_from.run": source}.items():
+        if path and not is_shared(experiment, str(path)) and not path.is_relative_to(experiment.storage):
+            mend = "Use a server's URI" if path is database else "Copy the run into the storage, and give its name"
+            message = f"{path} is on this machine. {mend}, or name its folder in remote.shared."
+            raise refusal(experiment, Conflict((key,), message))
+
+
+def _cautions(experiment: Experiment, their_ray: str) -> Iterator[str]:
+    if their_ray.split(".")[:2] != version("ray").split(".")[:2]:
+        yield f"The cluster has Ray {their_ray}, and this raytrain is made for {version('ray')}."
+    mlflow, variable = experiment.tracking.mlflow, "MLFLOW_TRACKING_URI"
+    if mlflow and not mlflow.tracking_uri and variable in os.environ and variable not in experiment.remote.env:
+        yield f"Your {variable} stays here. To use it, name it in remote.env, or set tracking.mlflow.tracking_uri."
+
+
+def _listing(bundle: Bundle, own_bytes: int) -> Iterator[str]:
+    yield f"the resolved experiment, and raytrain itself ({in_bytes(own_bytes)})"
+    for file in bundle.files[:_FILES_LISTED]:
+        name = file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file
+        yield f"{name} ({in_bytes(file.stat().st_size)})"
+    if more := bundle.files[_FILES_LISTED:]:
+        yield f"{counted(len(more), 'more file')} ({in_bytes(sum(file.stat().st_size for file in more))})"
+    if bundle.variables:
+        yield f"the value{'s' * (len(bundle.variables) > 1)} of {listed(bundle.variables, 'and')}"
+    if bundle.requirements:
+        yield f"{counted(len(bundle.requirements), 'line')} for pip"
