@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs bench bench-all chaos
+.PHONY: demo test test-machines lint docs bench bench-all chaos
 
 demo: .venv/.installed
 	$(BIN)/raytrain submit experiments/quickstart.yaml
 
 test: .venv/.installed
 	$(BIN)/pytest $(ARGS)
+
+test-machines: .venv/.installed
+	$(BIN)/pytest -m machines tests/launch/test_machines.py $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -25,6 +28,8 @@ bench: .venv/.installed
 bench-all: bench
 	$(BIN)/python -m benchmarks.first_step
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.estimates
+	$(BIN)/python -m benchmarks.auto_layout
 	$(BIN)/python -m benchmarks.saving
 	$(BIN)/python -m benchmarks.resuming
 	$(BIN)/python -m benchmarks.sweep

@@ -74,8 +74,8 @@ def hold(state: Path, nodes: int, cpus: int, port: int) -> None:
     }
     head = {"num_cpus": 0, "include_dashboard": True, "dashboard_host": "127.0.0.1", "dashboard_port": port}
     cluster = Cluster(initialize_head=True, head_node_args=head | small)
-    for _ in range(nodes):
-        cluster.add_node(num_cpus=cpus, **small)
+    for node in range(nodes):
+        cluster.add_node(num_cpus=cpus, temp_dir=f"{os.environ['RAY_TMPDIR']}/{node}", **small)
     exports = {"RAY_ADDRESS": f"http://127.0.0.1:{port}", "RAY_AUTH_TOKEN": os.environ["RAY_AUTH_TOKEN"]}
     (draft := state / "draft").write_text("".join(f"export {name}={value}\n" for name, value in exports.items()))
     draft.rename(state / "env")

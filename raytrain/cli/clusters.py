@@ -13,11 +13,13 @@ import typer
 from raytrain.cli.reporting import Address, Files, Json, reporting
 from raytrain.config import yaml12
 from raytrain.config.loader import load
+from raytrain.config.shipping import UNPACKED_IN
 from raytrain.core.errors import RaytrainError
 from raytrain.core.secrets import mask_credentials
 from raytrain.launch.remote.bundle import EXPERIMENT_FILE
 from raytrain.launch.remote.following import BEGIN, END, Outcome
-from raytrain.launch.remote.sending import ORDER, Order, check_marker
+from raytrain.launch.remote.sending import ORDER, Order, check_marker, loses_its_curves
+from raytrain.terminal.output import Output
 
 
 def doctor(arguments: Files, address: Address = None, as_json: Json = False) -> None:
@@ -56,12 +58,14 @@ def kuberay(
         emit(manifest)
 
 
-def vacate(grace_s: float) -> None:
+def vacate(
+    grace_s: float, node: Annotated[str | None, typer.Option(help="Ray's id. Default: this one.")] = None
+) -> None:
     """On a node that is about to go: have its workers save, and wait for that."""
     from raytrain.launch import vacating
 
     with reporting():
-        vacating.vacate(grace_s)
+        vacating.vacate(grace_s, node)
 
 
 def drive() -> None:
@@ -80,11 +84,16 @@ def drive() -> None:
 def _carry_out(order: Order) -> Outcome:
     from raytrain.api import clusters, training
 
+    os.chdir(UNPACKED_IN)
     experiment = load(EXPERIMENT_FILE)
     check_marker(experiment, order)
     if order.command == "doctor":
         report = clusters.doctor(experiment)
         return Outcome(0 if report["ok"] else 1, report)
+    if loses_its_curves(experiment):
+        Output(sys.stdout).warning(
+            "MLflow has no server, so its database goes with the job. `raytrain sync` fills one from the run's record."
+        )
     return Outcome(0, asdict(training.submit(experiment, fresh=order.fresh)))
 
 

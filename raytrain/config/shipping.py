@@ -13,6 +13,8 @@ from pydantic import BaseModel
 T = TypeVar("T")
 
 SHIPPED = "raytrain-shipped"
+UNPACKED_IN = Path(__file__).parents[2]
+"""Within a job, whose raytrain lies beside its files."""
 _UP_TO_SHIPPED = re.compile(rf"^/.*?/{SHIPPED}(?=/|$)")
 
 
@@ -22,8 +24,7 @@ def as_at_home(value: T) -> T:
 
 
 def as_on_this_node(value: T) -> T:
-    """A job's raytrain is unpacked beside its files."""
-    folder = Path(__file__).parents[2] / SHIPPED
+    folder = UNPACKED_IN / SHIPPED
     return _map_text(lambda text: _UP_TO_SHIPPED.sub(lambda _: str(folder), text), value) if folder.is_dir() else value
 
 

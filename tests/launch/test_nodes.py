@@ -93,3 +93,27 @@ def test_storage_that_the_workers_do_not_see_fails_before_the_first_step(order):
     done = raytrain_command("submit", write(), "storage=memory://the-drivers-own", status=2)
     assert "storage: not all workers see" in done.stderr
     assert "step 1/" not in done.stdout
+
+
+def test_nodes_that_an_autoscaler_is_starting_are_waited_for_within_a_limit(order):
+    order("announce 2")
+    late = raytrain_command("submit", write(), "parallel.data=2", "scaling.wait_for_room=3s", status=1)
+    assert "After 3 s the cluster still lacks room for 2 workers, with 2 nodes starting" in late.stderr
+
+    with submitting(write(), "parallel.data=2") as driver:
+        driver.wait_for("The autoscaler is starting 2 nodes. Waiting up to 600 s.")
+        assert order("requests") == "2"
+        order("add first 2")
+        assert driver.status() == 0
+    assert order("requests") == "0"
+
+
+def test_a_node_that_is_vacated_has_its_workers_save_first(order):
+    order("add first 1")
+    Path("slow").touch()
+    with submitting(write(callbacks=[{"type": own("Gate")}]), "train.max_steps=4000", "optimizer.lr=0.001") as driver:
+        in_training(driver, attempt=1)
+        order("vacate first")
+        run = outcome_of({"path": "runs/experiment/1"}).run
+        assert run.checkpoints.steps() == [run.result().step]
+        assert driver.status() == 143

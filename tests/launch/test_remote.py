@@ -77,7 +77,7 @@ def test_detach_follow_stop_and_resume_with_edited_code_and_no_secret_shown(site
     assert json.loads(sent.stdout)["status"] == "pending"
     assert all(name in sent.stderr for name in ("hook.py", "helper.py", "corpus.txt", "DUMMY_TOKEN", "raytrain itself"))
 
-    wait_until(lambda: "step 3/150" in raytrain_command("logs", "experiment").stdout)
+    wait_until(lambda: "step 3/150" in raytrain_command("logs", "experiment").stdout, pause_s=5)
     Path("another shell").mkdir()
     assert status("experiment", "--address", address, cwd="another shell")["status"] == "running"
     raytrain_command("stop", "experiment")

@@ -66,7 +66,7 @@ def pipeline(schedule, workers):
 
 
 @pytest.mark.parametrize("schedule", TORCHS)
-@pytest.mark.parametrize(("workers", "microbatches"), [(2, 2), (4, 12)])
+@pytest.mark.parametrize(("workers", "microbatches"), [(2, 4), (4, 12)])
 def test_microbatches_in_flight_are_as_many_as_under_torchs_schedule(schedule, workers, microbatches):
     chosen = pipeline(schedule, workers)
     for rank, actions in enumerate(get_schedule_ops(TORCHS[schedule], workers, microbatches, chosen.chunks)):

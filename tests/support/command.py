@@ -40,11 +40,12 @@ def _is_alive(process):
         return False
 
 
-def wait_until(condition):
+def wait_until(condition, pause_s=0.1):
+    """A condition that runs a command needs a long pause, or it would take the cores from Ray's workers."""
     deadline = time.monotonic() + TIMEOUT_S / 2
     while not (found := condition()):
         assert time.monotonic() < deadline, "it did not happen"
-        time.sleep(0.1)
+        time.sleep(pause_s)
     return found
 
 

@@ -20,15 +20,15 @@ from raytrain.launch.remote.jobs_api import JobsApi
 from raytrain.launch.remote.needs import is_shared
 from raytrain.launch.view import View
 from raytrain.runs.receipts import Receipt
-from raytrain.runs.trackers.mlflow import database_file
+from raytrain.runs.trackers.mlflow import database_file, default_tracking_uri, tracking_uri
 
 MOST_BYTES = 100 << 20
 NAME, STORAGE, ORDER = "raytrain.name", "raytrain.storage", "RAYTRAIN_ORDER"
-_FILES_LISTED, _STOP_WAIT_S = 20, 1800
+_FILES_LISTED, _STOP_WAIT_S = 12, 1800
 # Ray runs the command in a shell, where `python` need not be the one that runs Ray. Each of the job's Ray processes
 # imports this file from the bundle, and the one that starts the shell passes the variable on.
 _FIND_PYTHON = b'import os, sys\n\nos.environ["RAYTRAIN_PYTHON"] = sys.executable\n'
-_ENTRYPOINT = 'exec "${RAYTRAIN_PYTHON:-python}" -m raytrain drive'
+_ENTRYPOINT = 'exec "${RAYTRAIN_PYTHON:-python}" -P -m raytrain drive'
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ def send(
         "RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_WAIT_S),  # Ray would kill it after 3, in the middle of saving
     }
     runtime_env = {
-        "working_dir": api.upload(zipped(bundle.contents() | own | {"sitecustomize.py": _FIND_PYTHON})),
+        # A node unpacks a `working_dir` anew, under the feet of another node's driver if they share a temporary folder.
+        "py_modules": [api.upload(zipped(bundle.contents() | own | {"sitecustomize.py": _FIND_PYTHON}))],
         "env_vars": variables,
         **({"pip": {"packages": bundle.requirements, "pip_check": False}} if bundle.requirements else {}),
     }
@@ -82,6 +83,14 @@ def check_marker(experiment: Experiment, order: Order) -> None:
         )
         raise refusal(experiment, Conflict(("storage",), message))
     marker.remove()
+
+
+def loses_its_curves(experiment: Experiment) -> bool:
+    """On the cluster: whether MLflow's database would lie among the job's own files."""
+    mlflow, storage = experiment.tracking.mlflow, Location(experiment.storage)
+    return bool(
+        mlflow and not storage.local and tracking_uri(mlflow.tracking_uri, storage) == default_tracking_uri(storage)
+    )
 
 
 def _marker(experiment: Experiment, job: str) -> str | None:
