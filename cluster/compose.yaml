@@ -61,14 +61,14 @@ services:
     volumes: ["postgres:/var/lib/postgresql/data"]
 
   s3:
-    image: chrislusf/seaweedfs:4.00
+    image: chrislusf/seaweedfs:4.18
     command: server -s3 -dir=/data -ip=s3 -master.telemetry=false -master.volumeSizeLimitMB=1024 -volume.max=0
     environment: *credentials
     ports: ["127.0.0.1:8333:8333"]
     volumes: ["s3:/data"]
 
   bucket:
-    image: chrislusf/seaweedfs:4.00
+    image: chrislusf/seaweedfs:4.18
     entrypoint: [sh, -c, "until echo 's3.bucket.create -name raytrain' | weed shell -master=s3:9333; do sleep 1; done"]
     depends_on: [s3]
 

@@ -38,7 +38,8 @@ def machines(tmp_path_factory):
         tmp_path_factory.mktemp("machines"),
         {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()},
     )
-    direct = {"GLOO_SOCKET_IFNAME": "eth0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "no_proxy": "*"}
+    # This lets Ray leave loopback. These machines have no route to anywhere but one another.
+    direct = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "no_proxy": "*"}
     variables = (
         s3_environment(STORE) | token | direct | {"XDG_CACHE_HOME": "", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     )

@@ -15,7 +15,8 @@ ADDRESSES = {"hub": "10.213.0.1", "head": "10.213.0.2", "node": "10.213.0.3"}
 _PREPARE = """set -e
 mount --bind "$0/hosts" /etc/hosts; mount --bind "$0/nsswitch.conf" /etc/nsswitch.conf
 if [ "$1" != hub ]; then
-  cd /; mount -t tmpfs tmpfs /tmp; export HOME=/tmp/home-of-$1 TMPDIR=/tmp RAY_TMPDIR=/tmp/$1; mkdir "$HOME"
+  cd /; mount -t tmpfs tmpfs /tmp; export HOME=/tmp/home-of-$1 TMPDIR=/tmp RAY_TMPDIR=/tmp/$1 GLOO_SOCKET_IFNAME=eth0
+  mkdir "$HOME"
   echo 'provider: {type: local}' > "$HOME/ray_bootstrap_config.yaml"
 fi
 shift; exec "$@"
