@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-machines lint docs bench bench-all chaos
+.PHONY: demo test test-quick test-combinations test-machines lint docs bench bench-all chaos
 
 demo: .venv/.installed
 	$(BIN)/raytrain submit experiments/quickstart.yaml
 
 test: .venv/.installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-quick: .venv/.installed
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/config tests/data tests/planner/test_planning.py \
+		tests/runs/test_runs.py tests/cli/test_run_commands.py tests/engine/test_schedules.py tests/tools/test_verify.py $(ARGS)
+
+test-combinations: .venv/.installed
+	$(BIN)/pytest -m '' tests/combinations $(ARGS)
 
 test-machines: .venv/.installed
 	$(BIN)/pytest -m machines tests/launch/test_machines.py $(ARGS)
@@ -20,6 +27,7 @@ lint: .venv/.installed
 
 docs: .venv/.installed
 	$(BIN)/raytrain schema --markdown > docs/keys.md
+	$(BIN)/python -m tests.combinations.table
 
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks.throughput $(ARGS)

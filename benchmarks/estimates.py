@@ -40,7 +40,7 @@ CASES = {  # the model, batch x length, and the layout
 
 
 def compare(model: str, batch: int, length: int, layout: str, *more: str) -> str:
-    sizes = [f"train.global_batch_size={batch}", f"data.seq_len={length}", "train.max_steps=2"]
+    sizes = [f"train.global_batch_size={batch}", f"data.seq_len={length}"]
     with tempfile.TemporaryDirectory() as storage:
         arguments = [
             str(WORKLOADS / "estimates.yaml"),

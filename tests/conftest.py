@@ -16,7 +16,7 @@ os.environ.update(quiet_environment(), GLOO_SOCKET_IFNAME=loopback_interface(), 
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray reads it on import, which some tests do before any cluster
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "RAYTRAIN_JOB_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT"):
     os.environ.pop(name, None)
-os.environ["RAY_worker_niceness"] = "0"  # or a test that runs beside would take their cores
+os.environ.update(RAY_worker_niceness="0")  # or a test that runs beside would take their cores
 torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

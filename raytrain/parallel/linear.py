@@ -21,6 +21,11 @@ def is_transposed(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
 
 
+def base_of(module: Any) -> Any:
+    """The layer within one to which peft has added a low-rank adapter."""
+    return module.base_layer if hasattr(module, "lora_A") else module
+
+
 def multiply(x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
     return x @ weight if transposed else F.linear(x, weight)
 
@@ -29,10 +34,15 @@ class Projection:
     """A linear layer's forward pass in its two steps. It reads the layer's weights anew each time, as FSDP needs."""
 
     def __init__(self, layer: Any, multiply: Multiply) -> None:
-        self.layer, self._multiply, self._transposed = layer, multiply, is_transposed(layer)
+        self.layer, self._multiply, self._transposed = base_of(layer), multiply, is_transposed(base_of(layer))
+        self.adapted: Any = None if self.layer is layer else layer
 
     def product(self, x: Tensor) -> Tensor:
-        return self._multiply(x, self.layer.weight, self._transposed)
+        product, adapted = self._multiply(x, self.layer.weight, self._transposed), self.adapted
+        for name in adapted.lora_A if adapted else ():
+            narrow = adapted.lora_A[name](adapted.lora_dropout[name](x))
+            product = product + adapted.lora_B[name](narrow) * adapted.scaling[name]
+        return product
 
     def with_bias(self, product: Tensor) -> Tensor:
         return product if self.layer.bias is None else product + self.layer.bias.to(product.dtype)

@@ -1,8 +1,11 @@
 """Resolving every `auto`."""
 
 import math
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
+
+from pydantic import ValidationError
 
 from raytrain.config.layout import Degrees, Layout, degrees
 from raytrain.config.loader import blaming, check, refusal
@@ -225,7 +228,9 @@ def _with_choices(experiment: Experiment, choices: dict[str, Any]) -> Experiment
     def settled(name: str) -> Section:
         section: Section = getattr(experiment, name)
         chosen = {key: choices.get(f"{name}.{key}", []) for key, value in section if value == "auto"}
-        return section.model_copy(update={key: value for key, value in chosen.items() if value != []})
+        with suppress(ValidationError):  # they are damaged, and are made again
+            return section.model_validate(dict(section) | {key: value for key, value in chosen.items() if value != []})
+        return section
 
     return experiment.model_copy(update={name: settled(name) for name in _KEPT_CHOICES})
 

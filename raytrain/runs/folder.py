@@ -10,7 +10,8 @@ from typing import Any, Literal, NotRequired, Self, TypedDict
 from raytrain.core.storage import Location
 from raytrain.runs.checkpoints import Checkpoints
 from raytrain.runs.claim import Claim
-from raytrain.runs.documents import encode, read_document
+from raytrain.runs.documents import DamagedError, encode
+from raytrain.runs.info import read_info
 from raytrain.runs.record import Line, read_record
 
 Status = Literal["pending", "running", "finished", "failed", "stopped", "invalid"]
@@ -141,8 +142,16 @@ class RunFolder:
     def profile_file(self, rank: int, steps: range, ending: str) -> Location:
         return self.profiles / f"steps-{steps[0]}-{steps[-1]}-rank-{rank}.{ending}"
 
+    def experiment_text(self) -> str:
+        try:
+            return self.experiment_file.read().decode()
+        except FileNotFoundError:
+            raise DamagedError(self.experiment_file, "is missing") from None
+        except UnicodeError:
+            raise DamagedError(self.experiment_file, "is not UTF-8 text") from None
+
     def info(self) -> dict[str, Any]:
-        return read_document(self.info_file, id=str, status=str, created=str, identity=dict, code=dict, attempts=list)
+        return read_info(self.info_file)
 
     def update(self, **changes: Any) -> None:
         with _UPDATING:

@@ -4,7 +4,6 @@ Steps only rise, so whatever concerns the end of a run is read from the end, at 
 """
 
 import json
-import math
 from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
@@ -13,6 +12,8 @@ from raytrain.core.growing_file import GrowingFile
 from raytrain.core.storage import Location
 
 Line = dict[str, Any]
+_MOST_STEPS, _LARGEST = 10**15, 1e300
+"""Beyond the second, a sum of values would overflow."""
 
 
 def read_record(file: Location, after: int = -1) -> list[Line]:
@@ -34,7 +35,7 @@ def _content(file: Location) -> bytes:
 
 
 def _backwards(content: bytes, end: int | None = None) -> Iterator[tuple[int, Line]]:
-    """Each line with the place where it ends, but for one that was cut short when its writer was killed."""
+    """Each line with the place where it ends, but for damaged ones, such as one that a killed writer has cut short."""
     end = content.rfind(b"\n", 0, end) + 1
     while end:
         start = content.rfind(b"\n", 0, end - 1) + 1
@@ -42,9 +43,15 @@ def _backwards(content: bytes, end: int | None = None) -> Iterator[tuple[int, Li
             line = json.loads(content[start:end])
         except (ValueError, RecursionError):
             line = None
-        if isinstance(line, dict) and isinstance(line.get("step"), int):
+        if _is_sound(line):
             yield end, line
         end = start
+
+
+def _is_sound(line: Any) -> bool:
+    if not isinstance(line, dict) or type(line.get("step")) is not int or not 0 <= line["step"] <= _MOST_STEPS:
+        return False
+    return all(value is None or (type(value) in (int, float) and abs(value) <= _LARGEST) for value in line.values())
 
 
 class RecordWriter:
@@ -58,7 +65,7 @@ class RecordWriter:
         """Callbacks may log again at a step that has its line, as training ends or resumes. The first value stands."""
         held = self._last if self._last.get("step") == step else {"step": step}
         # JSON has no NaN and no infinity.
-        new = {name: value if math.isfinite(value) else None for name, value in values.items() if name not in held}
+        new = {name: value if abs(value) <= _LARGEST else None for name, value in values.items() if name not in held}
         if not new:
             return None
         self._last, line = held | new, {"step": step} | new

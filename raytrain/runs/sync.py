@@ -24,7 +24,7 @@ def sync_trackers(run: RunFolder, overrides: Sequence[str]) -> list[Synced]:
     """Compare the whole record with each tracker, and send what it lacks and the status. A sweep's trials too."""
     if holder := run.claim.holder():
         raise RaytrainError(f"{run} is being trained by {holder}, which feeds its trackers. Sync it when that ends.")
-    tracking, source = load_tracking(run.experiment_file.read().decode(), str(run.experiment_file), overrides)
+    tracking, source = load_tracking(run.experiment_text(), str(run.experiment_file), overrides)
     check_installed(tracking)
     if not trackers_for(tracking, run):
         raise InputError(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 
 from raytrain.config.loader import load_stored
 from raytrain.config.schema.experiment import Experiment
@@ -46,8 +47,9 @@ class Trained:
         checkpoint = _checkpoint(run, which)
         if damage := checkpoint.damage():
             raise RaytrainError(f"{checkpoint.location} is damaged ({damage}). Name another with --checkpoint.")
-        stored = run.experiment_file
-        experiment = load_stored(stored.read().decode(), str(stored), [*_FOR_THE_MODEL, *sections], overrides)
+        experiment = load_stored(
+            run.experiment_text(), str(run.experiment_file), [*_FOR_THE_MODEL, *sections], overrides
+        )
         folder = experiment.working_dir if Path(experiment.working_dir).is_dir() else str(Path.cwd())
         experiment = experiment.model_copy(update={"storage": run.storage.uri, "working_dir": folder})
         return cls(run, checkpoint, experiment, read_document(run.model_file), read_tokenizer(run.tokenizer))
@@ -55,7 +57,7 @@ class Trained:
     @property
     def built_in(self) -> Gpt | Llama | None:
         sizes = self.description.get("built_in")
-        return sizes and (Gpt if sizes["type"] == "gpt" else Llama)(**sizes)
+        return sizes and TypeAdapter(Model).validate_python(sizes)
 
     def load(self, device: torch.device | None = None) -> Blueprint:
         """In evaluation mode. The optimizer's state is never read."""

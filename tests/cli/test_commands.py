@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import raytrain
+from raytrain.cli.main import app
 from tests.support.command import COMMAND, raytrain_command, still_running, submit
 from tests.support.experiments import own, regression, write
 from tests.support.ranks import outcome_of
@@ -119,3 +120,10 @@ def test_faults_in_user_code_show_before_anything_starts(code, message):
         raytrain.submit(regression("model.type=net.py:Net"))
     assert message in str(error.value)
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    "command", [one for one in app.registered_commands if not one.hidden], ids=lambda one: one.callback.__name__
+)
+def test_every_command_has_an_example(command):
+    assert f"Example: raytrain {command.name or command.callback.__name__}" in command.callback.__doc__

@@ -18,7 +18,7 @@ SHIPPED = [
     *ROOT.glob("benchmarks/workloads/*.yaml"),
     *ROOT.glob("raytrain/**/*.yaml"),
 ]
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+PAGES = [ROOT / "README.md", ROOT / "cluster/README.md", *ROOT.glob("docs/*.md")]
 
 
 def editor_errors(text):

@@ -17,7 +17,9 @@ from tests.support.user_code import uneven_rows
 GPT = LANGUAGE["model"]
 
 
-@pytest.mark.parametrize("layout", ["{data: 2}", "{data: 2, shard: true}", "{pipeline: 2, schedule: zbv}"])
+@pytest.mark.parametrize(
+    "layout", ["{data: 2}", "{data: 2, shard: true}", "{pipeline: 2, schedule: zbv}", "{tensor: 2}"]
+)
 @pytest.mark.parametrize("model", [GPT, {"type": "hf", "config": HF_LLAMA}], ids=["gpt", "hf"])
 def test_adapters_match_the_reference_and_leave_the_base_as_it_was(model, layout):
     task = experiment(f"parallel={layout}", model=model | {"lora": {"rank": 2}})
@@ -71,7 +73,6 @@ def test_a_classifier_gets_a_new_head_that_is_trained_beside_its_adapters():
     [
         (["model.freeze=[blocks.0.atention]"], "Did you mean `blocks.0.attention`"),
         (["model.lora.targets=[q_proj]"], "no untied linear layer is called `q_proj`. Use query"),
-        (["model.lora={}", "parallel.tensor=2"], "LoRA's layers cannot be split"),
         (["optimizer.groups=[{match: haed, lr: 1}]"], r"optimizer\.groups\.0\.match: .*Did you mean `head`"),
         (["optimizer.groups=[{match: blocks}, {match: blocks.0}]"], "in an earlier group"),
         (["train.early_stopping={}"], r"Set eval\.every"),

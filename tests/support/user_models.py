@@ -36,6 +36,21 @@ class Stack(nn.Module):
         return self.head(x)
 
 
+class Positioned(Stack):
+    """Takes all that built-in data gives. No token sees another, so packed examples stay apart."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.places, self.head = nn.Embedding(260, WIDTH), nn.Embedding(96, WIDTH), nn.Linear(WIDTH, 260)
+
+    def forward(self, input_ids, attention_mask=None, position_ids=None):
+        places = torch.arange(input_ids.size(1), device=input_ids.device) if position_ids is None else position_ids
+        x = self.embed(input_ids) + self.places(places)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
 class Tangled(Stack):
     """Skips across all stages, a tied weight that is used bare, frozen and unused weights, and several inputs."""
 

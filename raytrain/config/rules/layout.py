@@ -104,10 +104,6 @@ def stages_have_layers(model: Section, parallel: Parallel, scaling: Scaling) -> 
 @rules.add
 def tensor_workers_divide_the_model(model: Section, parallel: Parallel, scaling: Scaling) -> Conflicts:
     tensor = degrees(parallel, scaling.stated_count).tensor
-    if getattr(model, "lora", None) and tensor > 1:
-        yield Conflict(
-            ("parallel.tensor", "model.lora"), "LoRA's layers cannot be split so. Use parallel.shard or a pipeline."
-        )
     if isinstance(model, UserCode) and tensor > 1 and not parallel.tensor_plan:
         yield Conflict(
             ("parallel.tensor", "parallel.tensor_plan"),

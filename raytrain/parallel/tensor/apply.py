@@ -15,7 +15,7 @@ from raytrain.parallel.mesh import Axis
 from raytrain.parallel.tensor import layers
 from raytrain.parallel.tensor.collectives import own_range
 from raytrain.parallel.tensor.layers import SequenceStream, WholeStream
-from raytrain.parallel.tensor.plan import COLUMNS, ROWS, split_dims
+from raytrain.parallel.tensor.plan import COLUMNS, ROWS, split_dims, split_features
 
 
 class TensorParallel:
@@ -68,6 +68,7 @@ class TensorParallel:
         inputs = [name for name, style in self._split.styles.items() if style == "input"]
         # Below an `input` module all is partial, except a row layer's bias, which is added after the sum.
         biases = {f"{name}.bias" for name, style in self._split.styles.items() if style in ROWS}
+        marked += [f"{name}.lora_{side}" for name in self._split.styles for side in "AB"]
         names = {*self._tensors.weights_within([*marked, *self._split.sequence_blocks])}
         return (names | {*self._tensors.weights_within(inputs)} - biases) - self._dims.keys()
 
@@ -77,7 +78,7 @@ class TensorParallel:
             if style == "input":
                 _before(layer, stream.read)
             return
-        size = layer.weight.size(split_dims(layer, {"": style})[".weight"])
+        size = split_features(layer, style) or 0
         own = own_range(size, self._axis)
         if style in COLUMNS:
             has_input = any(self._split.styles.get(parent) == "input" for parent in _parents(name))

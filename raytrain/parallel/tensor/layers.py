@@ -82,11 +82,12 @@ class SequenceStream(WholeStream):
 class Column:
     """Computes some of a layer's output features."""
 
-    def __init__(self, project: Forward, stream: WholeStream, *, reads: bool, gathers: int | None) -> None:
+    def __init__(self, project: Projection, stream: WholeStream, *, reads: bool, gathers: int | None) -> None:
         self._project, self._stream, self._reads, self._gathers = project, stream, reads, gathers
 
     def __call__(self, x: Tensor) -> Tensor:
-        own = self._project(self._stream.read(x) if self._reads else x)
+        x = self._stream.read(x) if self._reads else x
+        own = self._project(self._stream.whole(x) if self._project.adapted else x)  # an adapter has dropout
         if self._gathers:
             return collectives.gather_features(own, self._stream.axis, self._gathers)
         return self._stream.split(own)

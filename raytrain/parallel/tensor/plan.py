@@ -12,7 +12,7 @@ from raytrain.core.blueprint import Blueprint
 from raytrain.core.errors import InputError
 from raytrain.core.module_tensors import ModuleTensors, is_within
 from raytrain.core.text import did_you_mean
-from raytrain.parallel.linear import is_linear, is_transposed
+from raytrain.parallel.linear import base_of, is_linear, is_transposed
 
 COLUMNS = ("column", "column_gather", "logits")
 ROWS = ("row", "row_split")
@@ -53,14 +53,27 @@ def split_dims(module: nn.Module, styles: Mapping[str, str]) -> dict[str, int]:
     """The dimension along which each split weight is cut, by the name of its place."""
     dims = {}
     for name, style in styles.items():
-        layer = module.get_submodule(name)
-        if style in (*COLUMNS, *ROWS):
-            dims[f"{name}.weight"] = int((style in ROWS) != is_transposed(layer))
+        layer: Any = module.get_submodule(name)
+        base = name if base_of(layer) is layer else f"{name}.base_layer"
+        if (dim := _split_dim(layer, style)) is not None:
+            dims[f"{base}.weight"] = dim
         if style in COLUMNS and layer.bias is not None:
-            dims[f"{name}.bias"] = 0
-        if style == "embedding":
-            dims[f"{name}.weight"] = 0
+            dims[f"{base}.bias"] = 0
+        # Of an adapter's two matrices, the one on the split side. The other stays whole.
+        for adapter in getattr(layer, "lora_A", ()) if style in (*COLUMNS, *ROWS) else ():
+            dims[f"{name}.lora_{'A' if style in ROWS else 'B'}.{adapter}.weight"] = int(style in ROWS)
     return dims
+
+
+def split_features(layer: Any, style: str) -> int | None:
+    """How many a layer has on the side that is split."""
+    return None if (dim := _split_dim(layer, style)) is None else int(layer.weight.size(dim))
+
+
+def _split_dim(layer: nn.Module, style: str) -> int | None:
+    if style in (*COLUMNS, *ROWS):
+        return int((style in ROWS) != is_transposed(base_of(layer)))
+    return 0 if style == "embedding" else None
 
 
 def _match(module: nn.Module, plan: Mapping[str, str], must_match: bool) -> dict[str, Any]:
@@ -94,14 +107,14 @@ def _check_style(name: str, layer: Any, style: str, degree: int) -> None:
             f"the model's own plan splits `{name}` as `{style}`, which raytrain cannot do. Write a plan without that "
             "layer in parallel.tensor_plan, or use parallel.pipeline or parallel.shard."
         )
-    if style in (*COLUMNS, *ROWS) and not is_linear(layer):
+    if style in (*COLUMNS, *ROWS) and not is_linear(base_of(layer)):
         raise InputError(f"`{name}` is a {type(layer).__name__}, and `{style}` is for plain linear layers. Name those.")
     if style == "embedding" and not (
         isinstance(layer, nn.Embedding) and not (layer.max_norm or layer.scale_grad_by_freq)
     ):
         raise InputError(f"`{name}` is not a plain nn.Embedding. Leave it out of the plan.")
-    if (dim := split_dims(layer, {"": style}).get(".weight")) is not None and layer.weight.size(dim) < degree:
-        raise InputError(f"`{name}` has {layer.weight.size(dim)} features, too few for {degree} workers. Use fewer.")
+    if (features := split_features(layer, style)) is not None and features < degree:
+        raise InputError(f"`{name}` has {features} features, too few for {degree} workers. Use fewer.")
 
 
 def _check_ties(module: nn.Module, styles: Mapping[str, str]) -> None:

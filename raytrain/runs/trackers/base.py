@@ -32,7 +32,7 @@ class Tracker(Protocol):
 
 def settings_of(run: RunFolder) -> dict[str, Any]:
     """The stored experiment by dotted keys, with what each `auto` came to."""
-    stored = yaml12.read_plain(run.experiment_file.read().decode(), str(run.experiment_file))
+    stored = yaml12.read_plain(run.experiment_text(), str(run.experiment_file))
     settings = {dotted(path): value for path, value in flatten(stored).items()}
     choices = attempt["choices"] if (attempt := run.last_attempt()) else {}
     return settings | {key: value for key, value in choices.items() if settings.get(key) == "auto"}

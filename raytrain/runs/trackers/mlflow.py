@@ -161,7 +161,7 @@ class MlflowTracker:
 
     def _attach_file(self) -> None:
         if not self._has_file:
-            self._client.log_text(self._id, self._run.experiment_file.read().decode(), "experiment.yaml")
+            self._client.log_text(self._id, self._run.experiment_text(), "experiment.yaml")
             self._has_file = True
 
     def _creation_lock(self) -> AbstractContextManager[object]:

@@ -17,7 +17,7 @@ class Registry:
     def __init__(self, run: RunFolder, name: str) -> None:
         if not name.strip() or set(name) & set("/:"):
             raise InputError("A registered model needs a name, without `/` or `:`.")
-        tracking, self._source = load_tracking(run.experiment_file.read().decode(), str(run.experiment_file), [])
+        tracking, self._source = load_tracking(run.experiment_text(), str(run.experiment_file), [])
         if not tracking.mlflow:
             raise InputError(f"{run} has no MLflow run to register a model from. Export it without --register.")
         self._run, self._name, self._tracker = run, name, MlflowTracker(tracking.mlflow, run)

@@ -1,0 +1,79 @@
+"""Every two settings meet in some case, which must match a plain loop. `make test-combinations` runs all cases."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import raytrain
+from raytrain.data.batches import Batches
+from raytrain.data.sources import open_source
+from raytrain.engine.optimizers import build_optimizer
+from raytrain.models.build import build_model
+from tests.combinations import table
+from tests.combinations.cover import pairs_in, pairwise_cover
+from tests.combinations.factors import FACTORS, experiment_of
+from tests.support.experiments import ROOT
+from tests.support.ranks import train_on_ranks
+from tests.support.reference import mean_cross_entropy
+
+CASES, SAMPLED = pairwise_cover(FACTORS, seed=0), 3
+# Of the losses and gradient norms, and of how far all weights have moved.
+TOLERANCES = {"fp32": (1e-5, 1e-3), "bf16": (5e-2, 0.25), "fp16": (1e-2, 0.05)}
+ANOTHER_LAYOUT = {"copies": ["sharded", "one", "ddp"], "pipeline": ["1f1b", *["none"] * 5]}
+
+
+def plain_loop(task, data):
+    """In fp32, on whole batches. The model, the batches and the optimizer are raytrain's."""
+    blueprint = build_model(task, data.vocab_size)
+    model, batches = blueprint.whole(torch.device("cpu")).train(), Batches(open_source(task, data), task)
+    first = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    optimizer, losses, norms = build_optimizer(task.optimizer, trained, model), [], []
+    for step in range(1, task.train.max_steps + 1):
+        batch = blueprint.adapt(batches.train(step))
+        model.zero_grad()
+        loss = mean_cross_entropy(model(*batch.args, **batch.kwargs), batch.target)
+        loss.backward()
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.get_total_norm([weight.grad for weight in trained.values()]).item())
+        optimizer.step()
+    return losses, norms, first, dict(model.named_parameters())
+
+
+def train(case):
+    if case["resume"] == "no":
+        return train_on_ranks(experiment_of(case))
+    train_on_ranks(experiment_of(case), stop_at=2)
+    other = {name: values[FACTORS[name].index(case[name])] for name, values in ANOTHER_LAYOUT.items()}
+    return train_on_ranks(experiment_of(case | other | {"tensor": "none"}), fresh=False)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=[pytest.mark.cover] * (place < len(CASES) - SAMPLED))
+        for place, case in enumerate(CASES)
+    ],
+    ids=lambda case: "-".join(value for value in case.values() if value not in ("no", "none")),
+)
+def test_it_matches_a_plain_loop(case):
+    outcome = train(case)
+    losses, norms, first, last = plain_loop(experiment_of(case), outcome.plan.data)
+    of_numbers, of_weights = TOLERANCES[case["precision"]]
+    assert outcome.series("train/loss") == pytest.approx(losses, rel=of_numbers)
+    assert outcome.series("train/grad_norm") == pytest.approx(norms, rel=max(of_numbers, of_weights / 10))
+    ours = outcome.weights()
+    apart, moved = (torch.cat([(side[name] - last[name]).flatten() for name in last]).norm() for side in (ours, first))
+    assert apart <= of_weights * moved
+    if case["export"] == "export":  # it compares the files' logits, or their tensors, with the run's
+        assert "model.safetensors" in raytrain.export(str(outcome.run.location), Path("exported"))["files"]
+
+
+def test_every_two_values_meet():
+    sizes = [len(values) for values in FACTORS.values()]
+    assert len(set().union(*map(pairs_in, CASES))) == (sum(sizes) ** 2 - sum(size**2 for size in sizes)) / 2
+
+
+def test_the_docs_table_is_what_the_planner_says():
+    assert table.markdown() in (ROOT / "docs/layouts.md").read_text(), "run `make docs`"
