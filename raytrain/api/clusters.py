@@ -9,6 +9,7 @@ from raytrain.config.schema.experiment import Experiment
 from raytrain.config.sweep.variants import without_sweep
 from raytrain.launch.connection import jobs_address
 from raytrain.launch.doctor.findings import Finding
+from raytrain.launch.remote.sending import CURVES_LOST, loses_its_curves
 from raytrain.launch.view import View
 from raytrain.terminal.findings import show_conclusion, show_finding
 from raytrain.terminal.messages import MessageView
@@ -53,6 +54,8 @@ def ray_job(
     kuberay.check(experiment, options)
     if not uses_gpu and experiment.scaling.use_gpu == "auto":
         notes.warning("The pods get no GPUs. For GPUs, add --gpu KIND or scaling.use_gpu=true.")
+    if loses_its_curves(experiment):
+        notes.warning(CURVES_LOST)
     # The storage and the run to start from may be out of this machine's reach, and do not bear on the sizes.
     single = _single(experiment).model_copy(update={"start_from": None})
     if uses_gpu:

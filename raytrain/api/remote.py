@@ -14,9 +14,9 @@ from raytrain.core.storage import Location
 from raytrain.launch.outcomes import RunFailed
 from raytrain.launch.remote.following import Outcome, RemoteJob, latest_job
 from raytrain.launch.remote.jobs_api import JobsApi
-from raytrain.launch.remote.sending import send
+from raytrain.launch.remote.sending import remove_marker, send
 from raytrain.launch.view import View
-from raytrain.runs.folder import Result, RunFolder
+from raytrain.runs.folder import Result, RunFolder, Status
 from raytrain.runs.lookup import runs_named
 from raytrain.runs.receipts import receipt_for
 from raytrain.runs.sweeps.trials import SweepResult, Trial
@@ -75,7 +75,7 @@ def run_of(job: RemoteJob, storage: Location | None) -> RunFolder | None:
     return next((run for run in reversed(runs) if run.info().get("last_job") == job.receipt.job), None)
 
 
-def standing_of(job: RemoteJob, status: Any) -> Submitted:
+def standing_of(job: RemoteJob, status: Status) -> Submitted:
     receipt = job.receipt
     path = str(Location(receipt.storage) / receipt.name)
     return Submitted(receipt.name, path, status, 0, {}, None, None, job=receipt.job, address=receipt.address)
@@ -124,6 +124,7 @@ def _follow(job: RemoteJob, view: View, experiment: Experiment) -> Outcome:
                 is_interrupted = True
                 job.stop()
     outcome = job.outcome()
+    remove_marker(experiment, job.receipt.job)
     status = 128 + signal.SIGINT if is_interrupted and outcome.exit_status > 128 else outcome.exit_status
     return Outcome(status, outcome.document, outcome.error and experiment.redact(outcome.error))
 

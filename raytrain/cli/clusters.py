@@ -18,7 +18,7 @@ from raytrain.core.errors import RaytrainError
 from raytrain.core.secrets import mask_credentials
 from raytrain.launch.remote.bundle import EXPERIMENT_FILE
 from raytrain.launch.remote.following import BEGIN, END, Outcome
-from raytrain.launch.remote.sending import ORDER, Order, check_marker, loses_its_curves
+from raytrain.launch.remote.sending import CURVES_LOST, ORDER, Order, check_marker, loses_its_curves
 from raytrain.terminal.output import Output
 
 
@@ -51,8 +51,15 @@ def kuberay(
     from raytrain.api import clusters as api
 
     with reporting(as_json) as emit:
-        options = {"secret": secret, "claim": claim, "fresh": fresh, "gpu": gpu, "gpus_per_node": gpus_per_node}
-        manifest = api.ray_job(load(*arguments), image or f"raytrain:{version('raytrain')}", **options)  # type: ignore[arg-type]
+        manifest = api.ray_job(
+            load(*arguments),
+            image or f"raytrain:{version('raytrain')}",
+            secret=secret,
+            claim=claim,
+            fresh=fresh,
+            gpu=gpu,
+            gpus_per_node=gpus_per_node,
+        )
         if not as_json:
             sys.stdout.write(yaml12.dump(manifest))
         emit(manifest)
@@ -91,9 +98,7 @@ def _carry_out(order: Order) -> Outcome:
         report = clusters.doctor(experiment)
         return Outcome(0 if report["ok"] else 1, report)
     if loses_its_curves(experiment):
-        Output(sys.stdout).warning(
-            "MLflow has no server, so its database goes with the job. `raytrain sync` fills one from the run's record."
-        )
+        Output(sys.stdout).warning(CURVES_LOST)
     return Outcome(0, asdict(training.submit(experiment, fresh=order.fresh)))
 
 

@@ -9,10 +9,10 @@ from raytrain.core.errors import InputError, RaytrainError
 from raytrain.core.storage import Location
 from raytrain.launch.remote.following import RemoteJob
 from raytrain.launch.remote.jobs_api import JobState
-from raytrain.runs.folder import RunFolder
+from raytrain.runs.folder import RunFolder, Status
 from raytrain.terminal.output import Output
 
-_STATUS = {
+_STATUS: dict[str, Status] = {
     "PENDING": "pending",
     "RUNNING": "running",
     "SUCCEEDED": "finished",
@@ -54,8 +54,7 @@ class Job:
         if self.remote.state().has_ended and (error := self.remote.outcome().error):
             output.error(error)
 
-    def stop(self, output: Output, *, wait: bool) -> str:
-        """Gives its status."""
+    def stop(self, output: Output, *, wait: bool) -> Status:
         if self.state.has_ended:
             output.line(f"{self.state.id} is not running: it has {_STATUS[self.state.status]}.")
             return _STATUS[self.state.status]

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from raytrain.core.errors import InputError
-from raytrain.core.retrying import retrying
 from raytrain.core.storage import Location
 
 _SETTLED_AFTER_S = 2
@@ -55,8 +54,7 @@ def _stamp(file: Location) -> str | None:
         status = file.local.stat()
         changed, stamp = status.st_ctime, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
     else:
-        files, path = file.arrow()
-        info = retrying(lambda: files.get_file_info(path))
+        info = file.remote_info()
         changed, stamp = (info.mtime_ns or float("inf")) / 1e9, f"{info.size} {info.mtime_ns}"
     return stamp if time.time() - changed > _SETTLED_AFTER_S else None
 

@@ -8,7 +8,7 @@ from typing import IO, Any, TypeVar
 
 T = TypeVar("T")
 
-PATIENCE_S = 120.0
+_PATIENCE_S, _AT_FIRST_CONTACT_S = 120.0, 10.0
 _LONGEST_PAUSE_S = 8.0
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 _SAYS_LASTING = re.compile(
@@ -18,12 +18,21 @@ _SAYS_LASTING = re.compile(
 )
 
 
-def retrying(action: Callable[[], T], patience_s: float | None = None) -> T:
-    """For an action that may be repeated. pyarrow has one class for all of a store's errors, so their words decide."""
-    deadline, pause = time.monotonic() + (PATIENCE_S if patience_s is None else patience_s), 0.25
+_has_answered: set[str] = set()
+
+
+def retrying(action: Callable[[], T], uri: str) -> T:
+    """For an action that may be repeated. A store that has never answered is more likely misnamed than busy.
+
+    pyarrow has one class for all of a store's errors, so their words decide.
+    """
+    store = "/".join(uri.partition("?")[0].split("/")[:3])
+    deadline, pause = time.monotonic() + (_PATIENCE_S if store in _has_answered else _AT_FIRST_CONTACT_S), 0.25
     while True:
         try:
-            return action()
+            result = action()
+            _has_answered.add(store)
+            return result
         except OSError as error:
             if isinstance(error, _LASTING) or _SAYS_LASTING.search(str(error)) or time.monotonic() > deadline:
                 raise
@@ -34,8 +43,8 @@ def retrying(action: Callable[[], T], patience_s: float | None = None) -> T:
 class RetryingReader(io.RawIOBase):
     """Reads by position, so that a failed read can be asked for again."""
 
-    def __init__(self, file: Any) -> None:
-        self._file, self._size, self._position = file, file.size(), 0
+    def __init__(self, file: Any, uri: str) -> None:
+        self._file, self._uri, self._size, self._position = file, uri, file.size(), 0
 
     def readable(self) -> bool:
         return True
@@ -61,7 +70,7 @@ class RetryingReader(io.RawIOBase):
 
     def _read(self, most: int) -> bytes:
         size = min(most, self._size - self._position)
-        content = retrying(lambda: self._file.read_at(size, self._position)) if size > 0 else b""
+        content = retrying(lambda: self._file.read_at(size, self._position), self._uri) if size > 0 else b""
         self._position += len(content)
         return content
 

@@ -15,7 +15,7 @@ from raytrain.core.errors import InputError
 from raytrain.core.retrying import RetryingReader, SpoolingWriter, retrying
 from raytrain.core.secrets import mask_credentials
 
-_BLOCK_BYTES, _FIRST_CONTACT_S = 4 << 20, 5
+_BLOCK_BYTES = 4 << 20
 _FLAT = ("s3", "gcs")
 """File systems of pyarrow's that have no real folders."""
 
@@ -55,8 +55,12 @@ class Location:
     def exists(self) -> bool:
         if self.local:
             return self.local.exists()
+        return self.remote_info().type.name != "NotFound"
+
+    def remote_info(self) -> Any:
+        """pyarrow's `FileInfo`."""
         files, path = self.arrow()
-        return retrying(lambda: files.get_file_info(path)).type.name != "NotFound"
+        return retrying(lambda: files.get_file_info(path), self.root)
 
     def children(self) -> list[Self]:
         if self.local:
@@ -65,7 +69,7 @@ class Location:
             from pyarrow.fs import FileSelector
 
             files, path = self.arrow()
-            listing = retrying(lambda: files.get_file_info(FileSelector(path, allow_not_found=True)))
+            listing = retrying(lambda: files.get_file_info(FileSelector(path, allow_not_found=True)), self.root)
             names = [info.base_name for info in listing]
         return [self / name for name in sorted(names)]
 
@@ -73,7 +77,8 @@ class Location:
         if self.local:
             return self.local.open("rb")
         files, path = self.arrow()
-        return io.BufferedReader(RetryingReader(retrying(lambda: files.open_input_file(path))), _BLOCK_BYTES)
+        file = retrying(lambda: files.open_input_file(path), self.root)
+        return io.BufferedReader(RetryingReader(file, self.root), _BLOCK_BYTES)
 
     def open_writer(self) -> IO[bytes]:
         """Stream a large file. Readers may see it half written, so something else must say when it is whole."""
@@ -82,7 +87,7 @@ class Location:
             return self.local.open("wb")
         return SpoolingWriter(tempfile.TemporaryFile(buffering=0), self.upload)
 
-    def upload(self, source: IO[bytes], patience_s: float | None = None) -> None:
+    def upload(self, source: IO[bytes]) -> None:
         """All of an open file, to a store."""
         files, path = self.arrow()
 
@@ -93,7 +98,7 @@ class Location:
             with files.open_output_stream(path, compression=None) as target:
                 shutil.copyfileobj(source, target, _BLOCK_BYTES)
 
-        retrying(attempt, patience_s)
+        retrying(attempt, self.root)
 
     def read(self) -> bytes:
         with self.open_reader() as file:
@@ -131,7 +136,7 @@ class Location:
         elif self.local:
             self.local.unlink(missing_ok=True)
         else:
-            retrying(self._delete)
+            retrying(self._delete, self.root)
 
     def check_writable(self) -> None:
         """Raise `OSError` if files cannot be written here. This leaves nothing behind."""
@@ -140,7 +145,7 @@ class Location:
             tempfile.TemporaryFile(dir=nearest).close()
         else:
             probe = self / f".probe-{uuid.uuid4().hex}"
-            probe.upload(io.BytesIO(), _FIRST_CONTACT_S)
+            probe.write(b"")
             probe.remove()
 
     @property

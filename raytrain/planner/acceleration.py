@@ -18,8 +18,8 @@ from raytrain.planner.survey import Survey
 _COMPILING_PAYS_AFTER_S = 300
 """Compiling takes about half a minute and saves a tenth of the time or more."""
 _MANY_LOGITS, _MANY_CLASSES = 1 << 22, 1024
-_LAUNCH_BOUND_S, _MOST_MICROBATCHES_RECORDED = 0.3, 64
-"""A microbatch that takes longer does not keep the GPU waiting, and a graph would only hold memory."""
+_LAUNCH_BOUND_S, _MOST_MICROBATCHES_RECORDED = 0.05, 64
+"""A microbatch whose matrix products take longer does not keep the GPU waiting, and a graph would only hold memory."""
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,8 @@ class Trained:
     @property
     def built_in(self) -> Gpt | Llama | None:
         sizes = self.description.get("built_in")
-        return sizes and TypeAdapter(Model).validate_python(sizes)
+        config: Any = sizes and TypeAdapter(Model).validate_python(sizes)
+        return config
 
     def load(self, device: torch.device | None = None) -> Blueprint:
         """In evaluation mode. The optimizer's state is never read."""

@@ -23,10 +23,7 @@ def validation_files(origin: Origin, excluded: Path | None) -> list[Location]:
 
 
 def size_of(file: Location) -> int:
-    if file.local:
-        return file.local.stat().st_size
-    files, path = file.arrow()
-    return retrying(lambda: files.get_file_info(path)).size
+    return file.local.stat().st_size if file.local else file.remote_info().size
 
 
 def _files(patterns: str | list[str] | None, excluded: Path | None) -> list[Location]:
@@ -49,9 +46,9 @@ def _remote_files(pattern: str) -> list[Location]:
     root = Location((base[: wild.start()] if wild else base) + mark + query)
     try:
         files, path = root.arrow()
-        if not wild and files.get_file_info(path).is_file:
+        if not wild and root.remote_info().is_file:
             return [root]
-        listing = files.get_file_info(FileSelector(path, allow_not_found=True, recursive=True))
+        listing = retrying(lambda: files.get_file_info(FileSelector(path, allow_not_found=True, recursive=True)), base)
     except OSError as error:
         raise InputError(f"{root} cannot be listed: {first_line(error)} Check the URI and your credentials.") from None
     names = sorted(info.path.lstrip("/").removeprefix(path.lstrip("/")).lstrip("/") for info in listing if info.is_file)

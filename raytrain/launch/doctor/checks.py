@@ -18,7 +18,6 @@ from raytrain.core import devices, usercode
 from raytrain.core.digests import digest_of
 from raytrain.core.errors import InputError, RaytrainError, user_traceback
 from raytrain.core.hub import Repository, first_line
-from raytrain.core.retrying import retrying
 from raytrain.core.storage import Location, cache_folder
 from raytrain.core.text import counted, in_bytes
 from raytrain.data.prepare import prepare_data
@@ -122,7 +121,7 @@ def _storage(experiment: Experiment, marker: Location | None) -> str:
     try:
         storage.check_writable()
         deadline = time.monotonic() + _STORAGE_LAG_S
-        while marker and not retrying(marker.exists, 0):
+        while marker and not marker.exists():
             if time.monotonic() > deadline:
                 raise InputError(f"{storage} is not the driver's. Mount one disk there on every node, or use a URI.")
             time.sleep(0.5)

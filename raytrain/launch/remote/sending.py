@@ -5,6 +5,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -24,6 +25,9 @@ from raytrain.runs.trackers.mlflow import database_file, default_tracking_uri, t
 
 MOST_BYTES = 100 << 20
 NAME, STORAGE, ORDER = "raytrain.name", "raytrain.storage", "RAYTRAIN_ORDER"
+CURVES_LOST = (
+    "MLflow has no server, so its database goes with the job. `raytrain sync` fills one from the run's record."
+)
 _FILES_LISTED, _STOP_WAIT_S = 12, 1800
 # Ray runs the command in a shell, where `python` need not be the one that runs Ray. Each of the job's Ray processes
 # imports this file from the bundle, and the one that starts the shell passes the variable on.
@@ -86,11 +90,18 @@ def check_marker(experiment: Experiment, order: Order) -> None:
 
 
 def loses_its_curves(experiment: Experiment) -> bool:
-    """On the cluster: whether MLflow's database would lie among the job's own files."""
+    """Whether MLflow's database would lie among the job's own files."""
     mlflow, storage = experiment.tracking.mlflow, Location(experiment.storage)
     return bool(
         mlflow and not storage.local and tracking_uri(mlflow.tracking_uri, storage) == default_tracking_uri(storage)
     )
+
+
+def remove_marker(experiment: Experiment, job: str) -> None:
+    """On the sender, if the job has not."""
+    if Location(experiment.storage).local:
+        with suppress(OSError):
+            (Location(experiment.storage) / f".{job}").remove()
 
 
 def _marker(experiment: Experiment, job: str) -> str | None:
