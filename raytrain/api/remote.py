@@ -12,7 +12,7 @@ from raytrain.core.errors import InputError, RaytrainError
 from raytrain.core.signals import Stopped, stopping_on_signals
 from raytrain.core.storage import Location
 from raytrain.launch.outcomes import RunFailed
-from raytrain.launch.remote.following import Outcome, RemoteJob, latest_job
+from raytrain.launch.remote.following import Outcome, RemoteJob, in_senders_terms, latest_job
 from raytrain.launch.remote.jobs_api import JobsApi
 from raytrain.launch.remote.sending import remove_marker, send
 from raytrain.launch.view import View
@@ -116,7 +116,7 @@ def _follow(job: RemoteJob, view: View, experiment: Experiment) -> Outcome:
         while True:
             try:
                 for line in job.lines(follow=True):
-                    view.relayed(experiment.redact(line))
+                    view.relayed(in_senders_terms(line, experiment))
                 break
             except Stopped as stop:
                 if stop.signal != signal.SIGINT or is_interrupted:
@@ -126,7 +126,7 @@ def _follow(job: RemoteJob, view: View, experiment: Experiment) -> Outcome:
     outcome = job.outcome()
     remove_marker(experiment, job.receipt.job)
     status = 128 + signal.SIGINT if is_interrupted and outcome.exit_status > 128 else outcome.exit_status
-    return Outcome(status, outcome.document, outcome.error and experiment.redact(outcome.error))
+    return Outcome(status, outcome.document, outcome.error and in_senders_terms(outcome.error, experiment))
 
 
 def _error(outcome: Outcome, result: Result | None) -> RaytrainError:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import uuid
 from pathlib import Path
@@ -144,6 +145,7 @@ def test_a_jobs_bad_input_comes_back_with_its_status(site):
     file = write(**sections | {"storage": "s3://no-such-bucket/runs"})
     done = raytrain_command("submit", file, "--address", address, status=2)
     assert (done.stdout + done.stderr).count("s3://no-such-bucket/runs cannot be written to") == 1
+    assert re.search(r"error: experiment\.yaml:\d+: storage: ", done.stderr)
     assert "cannot be written to" in status("experiment")["error"]
 
 

@@ -1,12 +1,18 @@
 """A job's output and its outcome, from afar."""
 
 import json
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from raytrain.config.resolving import locate
+from raytrain.config.rules import Conflict
+from raytrain.config.schema.experiment import Experiment
+from raytrain.config.shipping import SHIPPED
 from raytrain.core.errors import Mishap
+from raytrain.launch.remote.bundle import EXPERIMENT_FILE
 from raytrain.launch.remote.jobs_api import JobsApi, JobState, NoSuchJob, Unreachable
 from raytrain.launch.remote.sending import NAME, STORAGE
 from raytrain.runs.receipts import Receipt
@@ -77,6 +83,17 @@ def latest_job(api: JobsApi, named: str) -> RemoteJob:
         raise NoSuchJob(f"The cluster at {api.address} has no job of {named}. Give an experiment's name or a job's id.")
     state = max(ours, key=lambda state: (not state.has_ended, state.began))
     return RemoteJob(api, Receipt(state.metadata[NAME], api.address, state.id, state.metadata[STORAGE]))
+
+
+def in_senders_terms(text: str, experiment: Experiment) -> str:
+    """With the files and lines that the user knows, in place of those in the bundle."""
+
+    def where_written(match: re.Match[str]) -> str:
+        (problem,) = locate([Conflict((match[1],), "")], experiment.source.tree)
+        return f"{problem.origin}: " if problem.origin else ""
+
+    text = re.sub(rf"^{re.escape(EXPERIMENT_FILE)}:\d+: (?=([\w.]+):)", where_written, text, flags=re.M)
+    return experiment.redact(re.sub(rf"""/[^\s"']*/{SHIPPED}(?=/)""", "", text))
 
 
 def _own_lines(output: str) -> list[str]:
