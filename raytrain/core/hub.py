@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.core.errors import InputError
+from raytrain.core.text import first_line
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -83,8 +84,3 @@ class Repository:
                 f"{self.name} is no folder, and Hugging Face did not give it: {first_line(error)} "
                 "Check the id and the revision; a gated model needs HF_TOKEN."
             ) from None
-
-
-def first_line(error: Exception) -> str:
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    return lines[0][:300].rstrip(".") + "."

@@ -105,3 +105,8 @@ def in_time(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / max(size, 1):,.1f} {unit}"
     return f"{1000 * seconds:.0f} ms"
+
+
+def first_line(error: Exception) -> str:
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[0][:300].rstrip(".") + "."

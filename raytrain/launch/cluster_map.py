@@ -11,7 +11,7 @@ from typing import Any
 import ray.data
 
 from raytrain.core.errors import Mishap
-from raytrain.core.hub import first_line
+from raytrain.core.text import first_line
 from raytrain.planner.resources import Resources
 
 _ITEMS_FOR_EACH_CPU = 48

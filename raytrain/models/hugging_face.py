@@ -15,8 +15,8 @@ from raytrain.core.batch import Batch
 from raytrain.core.blueprint import Blueprint
 from raytrain.core.devices import seed_generators
 from raytrain.core.errors import InputError
-from raytrain.core.hub import Repository, first_line, import_extra
-from raytrain.core.text import did_you_mean
+from raytrain.core.hub import Repository, import_extra
+from raytrain.core.text import did_you_mean, first_line
 from raytrain.models.attention import visible
 from raytrain.models.structure import find_blocks
 

@@ -12,8 +12,9 @@ from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.model import FromHub, Gpt, Llama, Pretrained
 from raytrain.core.digests import content_digests, digest_of
 from raytrain.core.errors import InputError
-from raytrain.core.hub import Repository, first_line
+from raytrain.core.hub import Repository
 from raytrain.core.storage import Location, cache_folder
+from raytrain.core.text import first_line
 from raytrain.models.conversion import architecture, their_place
 
 

@@ -53,7 +53,7 @@ class Chooser:
         devices = "GPUs" if self._machine.gpu else "workers with as much memory each"
         workers, is_open = self.workers_needed
         if not workers:
-            mend = "No number of them would do. Shorten the samples, or raise train.global_batch_size."
+            mend = "No number of devices would do. Shorten the samples, or raise train.global_batch_size."
         elif workers == estimate.layout.degrees.workers:
             mend = "`parallel=auto` finds a layout that does."
         else:
@@ -73,7 +73,7 @@ class Chooser:
         for count in sorted(n for n in doubled if now <= n <= _MOST_WORKERS and n * machine.memory > weights):
             grown = machine.gpu and now == machine.per_node < count
             larger = replace(machine, per_node=max(now, min(count, _GPUS_IN_A_NODE))) if grown else machine
-            for variant in variants:
+            for variant in variants[count == now :]:  # as it is stated, it does not fit these
                 scaled = variant.model_copy(update={"scaling": variant.scaling.with_workers(count)})
                 smallest = (sizes[0] for sizes in open_layouts(scaled, self._blueprint, larger.per_node))
                 estimates = (self._estimator.estimate(layout, larger) for layout in smallest)

@@ -90,23 +90,16 @@ class Planner:
         cores = self._reserved["CPU"] or 1
         self.machine = machine_of(experiment, hardware, self._precision, gpu=self._gpu, cores=cores, per_node=per_node)
 
+        self._source, self._realize = cache(partial(open_source, experiment, data)), cache(self._make_real)
         self.blueprint = outline_model(experiment, data, is_needed=needs_estimate or _needs_model(experiment, count))
-        self._source = cache(partial(open_source, experiment, data))
-        survey = Survey(self.blueprint, cache(partial(self.example, 2))) if self.blueprint else None
-        if self.blueprint:
-            check_against_model(experiment, data, self.blueprint)
-        self._arithmetic, batch = survey.arithmetic() if survey else None, experiment.train.global_batch_size
-        flops = self._arithmetic.of(batch, batch * data.tokens_per_sample) if self._arithmetic else 0
-        step_seconds = flops / count / self.machine.product_flops
+        survey = self._survey(self.blueprint) if self.blueprint else None
+        self._arithmetic = survey.arithmetic() if survey else None
         self._accelerator = Accelerator(
-            experiment, data, survey, hardware, self._gpu, self._precision, step_seconds, self._steps
+            experiment, data, survey, hardware, self._gpu, self._precision, self._rough_step_seconds(count), self._steps
         )
-        self._realize = cache(self._make_real)
         self.estimator = self.chooser = None
         if survey:
-            styles = tensor_styles(survey.blueprint, experiment)
-            anatomy = survey.anatomy(styles, _longest(experiment, data), self._precision, self._gpu)
-            self.estimator = Estimator(experiment, anatomy, self._precision, self._steps, self._accelerator.suited_to)
+            self.estimator = self._estimator(survey)
             self.chooser = Chooser(sized, survey.blueprint, self.estimator, self.machine, self._realize)
 
     def plan(self) -> Plan:
@@ -146,6 +139,21 @@ class Planner:
             circumstances=self._circumstances,
             start=self._start,
         )
+
+    def _survey(self, blueprint: Blueprint) -> Survey:
+        check_against_model(self._experiment, self._data, blueprint)
+        return Survey(blueprint, cache(partial(self.example, 2)))  # batch statistics need more than one
+
+    def _rough_step_seconds(self, workers: int) -> float:
+        batch = self._experiment.train.global_batch_size
+        flops = self._arithmetic.of(batch, batch * self._data.tokens_per_sample) if self._arithmetic else 0
+        return flops / workers / self.machine.product_flops
+
+    def _estimator(self, survey: Survey) -> Estimator:
+        experiment = self._experiment
+        styles, length = tensor_styles(survey.blueprint, experiment), _longest(experiment, self._data)
+        anatomy = survey.anatomy(styles, length, self._precision, self._gpu)
+        return Estimator(experiment, anatomy, self._precision, self._steps, self._accelerator.suited_to)
 
     def _make_real(self, layout: Layout) -> tuple[str, TensorSplit | None, Pipeline | None, Acceleration]:
         """Raises if something refuses this layout."""

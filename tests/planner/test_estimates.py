@@ -36,6 +36,7 @@ def planned(model, length, *overrides):
         (GPT, 96, [*layout("tensor=2 sequence=true"), SELECTIVE, FUSED]),
         (LLAMA, 192, [*layout("pipeline=2 schedule=gpipe micro_batch_size=1"), FUSED]),
         (GPT, 192, layout("pipeline=2 schedule=zbv micro_batch_size=1")),
+        (LLAMA, 192, [*layout("pipeline=2 schedule=zero_bubble micro_batch_size=1"), FULL]),
         ({"type": "hf", "config": HF_LLAMA | {"vocab_size": 3000, "hidden_size": 128}}, 96, layout("pipeline=2")),
     ],
 )

@@ -8,10 +8,10 @@ from typing import Any
 from raytrain.config.schema.data import Origin
 from raytrain.core.errors import InputError
 from raytrain.core.files import find_files
-from raytrain.core.hub import first_line, import_extra
+from raytrain.core.hub import import_extra
 from raytrain.core.retrying import retrying
 from raytrain.core.storage import Location
-from raytrain.core.text import listed
+from raytrain.core.text import first_line, listed
 
 
 def training_files(origin: Origin, excluded: Path | None) -> list[Location]:

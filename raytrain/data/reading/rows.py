@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from raytrain.core.errors import InputError
-from raytrain.core.hub import first_line
+from raytrain.core.text import first_line
 from raytrain.data.reading.streams import LONGEST_ROW, Stream
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "tsv"}

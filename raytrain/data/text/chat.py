@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raytrain.core.errors import InputError
-from raytrain.core.hub import first_line
-from raytrain.core.text import read_chunks
+from raytrain.core.text import first_line, read_chunks
 from raytrain.data.reading.fields import Message
 from raytrain.data.reading.rows import BadRow
 from raytrain.data.text.tokenizers import TEMPLATE, FastTokenizer, TokenizerFiles, Tokens

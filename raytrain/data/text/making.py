@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.core.errors import InputError
-from raytrain.core.hub import Repository, first_line, import_extra
+from raytrain.core.hub import Repository, import_extra
+from raytrain.core.text import first_line
 from raytrain.data.text.tokenizers import FAST, SETTINGS, PlainTokenizer, TokenizerFiles, files_in
 
 END = "<|endoftext|>"

@@ -17,9 +17,9 @@ from raytrain.config.shipping import as_on_this_node
 from raytrain.core import devices, usercode
 from raytrain.core.digests import digest_of
 from raytrain.core.errors import InputError, RaytrainError, user_traceback
-from raytrain.core.hub import Repository, first_line
+from raytrain.core.hub import Repository
 from raytrain.core.storage import Location, cache_folder
-from raytrain.core.text import counted, in_bytes
+from raytrain.core.text import counted, first_line, in_bytes
 from raytrain.data.prepare import prepare_data
 from raytrain.data.reading.finding import size_of, training_files, validation_files
 from raytrain.launch.doctor.findings import Finding

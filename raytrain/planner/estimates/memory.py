@@ -123,8 +123,8 @@ def _activations(case: Case, share: Share, rank: int) -> tuple[float, float, flo
     outer = kept(share.outer, False) - share.outer.casts * (case.is_fused and not is_deferred)
     waiting = microbatches * of_blocks + outer * (microbatches if share.head is None else _last(case))
     if is_deferred:  # what a weight gradient needs is held until its turn, also if it was recomputed
-        waiting += whole / layout.chunks * (rank if layout.schedule == "zero_bubble" else 0)
-        waiting += whole / layout.chunks * (1 + rank) * (layout.recompute != "none")
+        put_off = rank + 1 if layout.recompute != "none" else rank * (layout.schedule == "zero_bubble")
+        waiting += put_off * whole / layout.chunks
     in_block = block * (_OF_A_BLOCK_AT_ONCE + (layout.recompute != "none"))
     in_block += _OF_A_BLOCK_AT_ONCE * _FP32 * share.largest_block.trained
     # A schedule has a buffer for each microbatch's activations, and one for their gradients.

@@ -56,7 +56,8 @@ def timeline(layout: Layout, microbatches: int) -> list[str]:
         for rank, own in enumerate(queues):
             if len(lines[rank]) > now:
                 continue
-            has_room = len(own["B"]) - len(own["F"]) < in_flight(layout, microbatches, rank)
+            unfinished = len(own["W" if layout.schedule == "zbv" else "B"]) - len(own["F"])
+            has_room = unfinished < in_flight(layout, microbatches, rank)
             if layout.schedule == "zbv":
                 allowed = [*own["B"], *(one for one in own["F"] if one.stage >= workers or has_room), *own["W"]]
             else:

@@ -19,9 +19,9 @@ from filelock import FileLock
 
 from raytrain.config.schema.running import Mlflow
 from raytrain.core.errors import InputError
-from raytrain.core.hub import first_line
 from raytrain.core.quiet import environment, quiet_environment
 from raytrain.core.storage import Location
+from raytrain.core.text import first_line
 from raytrain.runs.folder import RunFolder, Status
 from raytrain.runs.record import Line
 from raytrain.runs.trackers.base import settings_of

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from raytrain.config.loader import load_tracking
 from raytrain.core.errors import InputError, RaytrainError
-from raytrain.core.hub import first_line
 from raytrain.core.secrets import redact
+from raytrain.core.text import first_line
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.trackers.mlflow import MlflowTracker
 

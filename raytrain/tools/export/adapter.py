@@ -10,7 +10,8 @@ from torch import Tensor
 
 from raytrain.config.schema.model import FromHub, Gpt, Lora
 from raytrain.core.errors import InputError
-from raytrain.core.hub import Repository, first_line, import_extra
+from raytrain.core.hub import Repository, import_extra
+from raytrain.core.text import first_line
 from raytrain.models.conversion import Place, their_place
 from raytrain.models.hugging_face import errors_only
 from raytrain.models.lora import adapted_layers, alpha_of
