@@ -17,7 +17,8 @@ from tests.support.experiments import ROOT
 from tests.support.ranks import train_on_ranks
 from tests.support.reference import mean_cross_entropy
 
-CASES, SAMPLED = pairwise_cover(FACTORS, seed=0), 3
+CASES = pairwise_cover(FACTORS, seed=0)
+SAMPLE = [case for case in CASES if case["compile"] == "eager"][:4]
 # Of the losses and gradient norms, and of how far all weights have moved.
 TOLERANCES = {"fp32": (1e-5, 1e-3), "bf16": (5e-2, 0.25), "fp16": (1e-2, 0.05)}
 ANOTHER_LAYOUT = {"copies": ["sharded", "one", "ddp"], "pipeline": ["1f1b", *["none"] * 5]}
@@ -51,10 +52,7 @@ def train(case):
 
 @pytest.mark.parametrize(
     "case",
-    [
-        pytest.param(case, marks=[pytest.mark.cover] * (place < len(CASES) - SAMPLED))
-        for place, case in enumerate(CASES)
-    ],
+    [pytest.param(case, marks=[pytest.mark.cover] * (case not in SAMPLE)) for case in CASES],
     ids=lambda case: "-".join(value for value in case.values() if value not in ("no", "none")),
 )
 def test_it_matches_a_plain_loop(case):
