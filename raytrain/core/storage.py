@@ -5,6 +5,7 @@ import io
 import os
 import shutil
 import tempfile
+import time
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from raytrain.core.errors import InputError
 from raytrain.core.retrying import RetryingReader, SpoolingWriter, retrying
 from raytrain.core.secrets import mask_credentials
 
-_BLOCK_BYTES = 4 << 20
+_BLOCK_BYTES, _LAG_S = 4 << 20, 5
 _FLAT = ("s3", "gcs")
 """File systems of pyarrow's that have no real folders."""
 
@@ -56,6 +57,15 @@ class Location:
         if self.local:
             return self.local.exists()
         return self.remote_info().type.name != "NotFound"
+
+    def appears(self) -> bool:
+        """Whether it exists, allowing for a shared disk that is slow to show what another machine has written."""
+        deadline = time.monotonic() + _LAG_S
+        while not self.exists():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.5)
+        return True
 
     def remote_info(self) -> Any:
         """pyarrow's `FileInfo`."""

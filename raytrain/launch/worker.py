@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from dataclasses import replace
 from typing import Any
 
@@ -24,8 +23,6 @@ from raytrain.launch.work import Work
 from raytrain.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
-
-_STORAGE_LAG_S = 5
 
 
 def run_rank(work: Work, plan: Plan, run: RunFolder, mailbox: Any, marker: Location) -> None:
@@ -66,15 +63,12 @@ def _work_and_log_failure(work: Work, plan: Plan, run: RunFolder, link: Link, ra
 
 
 def _check_shared(marker: Location, run: RunFolder) -> None:
-    deadline = time.monotonic() + _STORAGE_LAG_S
     try:
         marker.parent.check_writable()
     except OSError as error:
         raise InputError(f"storage: this worker cannot write to {run.storage}: {error} {run.storage.mend}") from None
-    while not marker.exists():
-        if time.monotonic() > deadline:
-            raise unshared_storage(run)
-        time.sleep(0.5)
+    if not marker.appears():
+        raise unshared_storage(run)
 
 
 def _report_nodes(plan: Plan, link: Link, rank: int) -> None:

@@ -10,7 +10,7 @@ from raytrain.parallel.mesh import Mesh
 from raytrain.parallel.tensor.collectives import own_range
 from raytrain.parallel.weights import HeldWeight
 
-_NUMBERS_AT_ONCE = 1 << 27
+NUMBERS_AT_ONCE = 1 << 27
 
 OnStack = Callable[[Tensor], Tensor]
 """Takes and gives matrices of one shape, stacked."""
@@ -29,7 +29,7 @@ def on_wholes(
         alike[weight.piece.whole, weight.is_sharded, weight.is_split, weight.copies].append(name)
 
     for (shape, is_sharded, is_split, _), names in alike.items():
-        most = max(_NUMBERS_AT_ONCE // shape.numel(), 1)
+        most = max(NUMBERS_AT_ONCE // shape.numel(), 1)
         for batch in (names[start : start + most] for start in range(0, len(names), most)):
             stack = torch.zeros(len(batch), *shape, device=mesh.device)
             places = [weights[name].piece.within(whole) for name, whole in zip(batch, stack, strict=True)]

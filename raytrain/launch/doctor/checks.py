@@ -2,9 +2,6 @@
 
 import platform
 import shutil
-import socket
-import tempfile
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
@@ -28,7 +25,7 @@ from raytrain.runs.trackers import check_installed
 from raytrain.runs.trackers.mlflow import check_reachable, database_file, tracking_uri
 
 _LIBRARIES = ("torch", "ray", "numpy", "pyarrow", "pydantic")
-_LEAST_SHARED_MEMORY, _STORAGE_LAG_S = 1 << 30, 5
+_LEAST_SHARED_MEMORY = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ def versions(experiment: Experiment) -> dict[str, str]:
 
 def examine(experiment: Experiment, expected: Expected, node: str, gpus: int, is_driver: bool) -> list[Finding]:
     """`gpus` are those that Ray counts here."""
-    experiment, node = as_on_this_node(experiment), node or socket.gethostname()
+    experiment = as_on_this_node(experiment)
     checks: dict[str, Callable[[], str]] = {
         "versions": lambda: _versions(experiment, expected),
         "devices": lambda: _devices(gpus),
@@ -120,11 +117,8 @@ def _storage(experiment: Experiment, marker: Location | None) -> str:
     storage = Location(experiment.storage)
     try:
         storage.check_writable()
-        deadline = time.monotonic() + _STORAGE_LAG_S
-        while marker and not marker.exists():
-            if time.monotonic() > deadline:
-                raise InputError(f"{storage} is not the driver's. Mount one disk there on every node, or use a URI.")
-            time.sleep(0.5)
+        if marker and not marker.appears():
+            raise InputError(f"{storage} is not the driver's. Mount one disk there on every node, or use a URI.")
     except OSError as error:
         raise InputError(f"{storage} cannot be written to: {first_line(error)} {storage.mend}") from None
     return f"{storage} can be read and written"
@@ -156,12 +150,11 @@ def _data(experiment: Experiment, is_driver: bool) -> Iterator[str]:
 
 
 def _room_for(folder: Path) -> int:
-    nearest = next(parent for parent in (folder, *folder.parents) if parent.exists())
     try:
-        tempfile.TemporaryFile(dir=nearest).close()
+        Location(str(folder)).check_writable()
     except OSError:
         raise InputError(f"{folder} cannot be written to. Set XDG_CACHE_HOME to a local disk.") from None
-    return shutil.disk_usage(nearest).free
+    return shutil.disk_usage(next(parent for parent in (folder, *folder.parents) if parent.exists())).free
 
 
 def _tracker(experiment: Experiment, is_driver: bool) -> str:

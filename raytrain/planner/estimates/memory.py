@@ -6,6 +6,7 @@ from raytrain.config.estimate import Memory
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.learning import Muon, Sgd
 from raytrain.parallel.fused_head import chunk_size
+from raytrain.parallel.wholes import NUMBERS_AT_ONCE
 from raytrain.planner.estimates.anatomy import Cost
 from raytrain.planner.estimates.schedules import defers, in_flight
 from raytrain.planner.estimates.shares import Case, Share
@@ -13,7 +14,6 @@ from raytrain.planner.estimates.shares import Case, Share
 _FP32 = 4
 _OF_A_BLOCK_AT_ONCE = 0.4
 """The gradients that are under way within a block, as a share of what it keeps."""
-_LARGEST_MUON_STACK = 1 << 27
 
 
 def optimizer_numbers(experiment: Experiment, in_blocks: float, outside: float) -> float:
@@ -101,7 +101,7 @@ def _optimizer(case: Case, share: Share) -> tuple[float, float]:
     state = optimizer_numbers(case.experiment, in_blocks, outside)
     if case.experiment.performance.offload:  # the host has copies of the weights and gradients too
         state = 0 if case.machine.gpu else state + 2 * (in_blocks + outside)
-    stack = min(_LARGEST_MUON_STACK, share.blocks.trained * case.layout.degrees.tensor / 3)
+    stack = min(NUMBERS_AT_ONCE, share.blocks.trained * case.layout.degrees.tensor / 3)
     return _FP32 * state, _FP32 * (in_blocks + 3 * stack) * isinstance(case.experiment.optimizer, Muon)
 
 

@@ -11,7 +11,7 @@ def in_flight(layout: Layout, microbatches: int, rank: int) -> int:
     workers, chunks = layout.degrees.pipeline, layout.chunks
     later = workers - 1 - rank
     most = {
-        "gpipe": microbatches if workers > 1 else 1,
+        "gpipe": microbatches,
         "1f1b": later + 1,
         "interleaved": (chunks - 1) * workers + 2 * later + 1,
         "zero_bubble": (chunks - 1) * workers + later + 1,

@@ -109,7 +109,7 @@ def _microbatch(case: Case, share: Share) -> dict[str, float]:
 def _calls(case: Case, share: Share) -> tuple[float, float]:
     layout, degrees = case.layout, case.layout.degrees
     in_blocks = share.blocks.calls * (_COMPILED_CALLS if case.is_compiled else 1)
-    calls = (in_blocks + share.outer.calls) * (_DEFERRED_CALLS if defers(layout) and not case.is_compiled else 1)
+    calls = (in_blocks + share.outer.calls) * (_DEFERRED_CALLS if defers(layout, is_compiled=case.is_compiled) else 1)
     calls += _CALLS_TO_SHARD * (share.block_count + 1) * (degrees.shard > 1)
     calls += _CALLS_TO_SUM * share.blocks.sums * (degrees.tensor > 1) * (1 + layout.sequence)
     calls += _CALLS_TO_SCHEDULE * layout.chunks * (degrees.pipeline > 1)
