@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from raytrain.config.schema.base import Section, UserCode
 from raytrain.config.schema.data import ChatData
 from raytrain.config.schema.experiment import Experiment
-from raytrain.config.schema.model import Gpt, HuggingFace, Llama, Pretrained, Transformer
+from raytrain.config.schema.model import BuiltIn, HuggingFace, Llama, Pretrained, Transformer
 from raytrain.core import usercode
 from raytrain.core.blueprint import Blueprint
 from raytrain.core.devices import seed_generators
@@ -28,13 +28,18 @@ from raytrain.models.lora import with_adapters
 from raytrain.models.pretrained import PretrainedWeights, built_in_for
 from raytrain.models.structure import find_blocks, find_chain
 
+_BUILT_IN: dict[str, tuple[type[nn.Module], dict[str, str]]] = {
+    "gpt": (gpt.GptModel, gpt.TENSOR_PLAN),
+    "llama": (llama.LlamaModel, llama.TENSOR_PLAN),
+}
+
 
 def build_model(experiment: Experiment, data_vocab_size: int | None) -> Blueprint:
     """A built-in model comes on the meta device. Any other comes with its initial weights."""
     section, data = experiment.model, experiment.data
     packed_length = data.seq_len if isinstance(data, ChatData) and data.packing else 0
     config = built_in_for(section) if isinstance(section, Pretrained) else section
-    if isinstance(config, Gpt | Llama):
+    if isinstance(config, BuiltIn):
         blueprint = _built_in(config, experiment, data_vocab_size)
     elif isinstance(config, HuggingFace):
         blueprint = hugging_face_model(config, data_vocab_size, experiment.seed)
@@ -51,7 +56,7 @@ def build_model(experiment: Experiment, data_vocab_size: int | None) -> Blueprin
 
 
 def _their_name(config: Section, layer: str) -> str:
-    return their_place(config, layer).module if isinstance(config, Gpt | Llama) else layer
+    return their_place(config, layer).module if isinstance(config, BuiltIn) else layer
 
 
 def _freeze(module: nn.Module, patterns: list[str]) -> None:
@@ -63,7 +68,7 @@ def _freeze(module: nn.Module, patterns: list[str]) -> None:
             tensors[name].requires_grad_(False)
 
 
-def _built_in(config: Gpt | Llama, experiment: Experiment, data_vocab_size: int | None) -> Blueprint:
+def _built_in(config: BuiltIn, experiment: Experiment, data_vocab_size: int | None) -> Blueprint:
     vocab_size, length = (
         config.vocab_size or data_vocab_size,
         config.max_seq_len or getattr(experiment.data, "seq_len", 0),
@@ -71,12 +76,9 @@ def _built_in(config: Gpt | Llama, experiment: Experiment, data_vocab_size: int 
     assert vocab_size and length
     if isinstance(config, Llama) and (config.pad_token_id or 0) >= vocab_size:
         raise InputError(f"its pad_token_id lies past the vocabulary of {vocab_size:,}. Lower or remove it.")
+    architecture, tensor_plan = _BUILT_IN[config.type]
     with without_weights():
-        module = (
-            gpt.GptModel(config, vocab_size, length)
-            if config.type == "gpt"
-            else llama.LlamaModel(config, vocab_size, length)
-        )
+        module = architecture(config, vocab_size, length)
     blocks = tuple(f"blocks.{layer}" for layer in range(config.layers))
     initial_value: Callable[[str, Size], Tensor] = partial(_initial_value, config, experiment.seed)
     if isinstance(experiment.model, Pretrained):
@@ -88,7 +90,7 @@ def _built_in(config: Gpt | Llama, experiment: Experiment, data_vocab_size: int 
         initial_value,
         blocks,
         chain=("embed", *blocks, "norm", "head"),
-        tensor_plan=gpt.TENSOR_PLAN if config.type == "gpt" else llama.TENSOR_PLAN,
+        tensor_plan=tensor_plan,
         attention_width=config.layers * config.hidden,
         description={"built_in": sizes, "task": "causal", "max_length": length},
     )

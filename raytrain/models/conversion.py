@@ -9,7 +9,7 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from raytrain.config.schema.model import Gpt, Llama, RopeScaling
+from raytrain.config.schema.model import BuiltIn, Gpt, Llama, RopeScaling
 from raytrain.core.errors import InputError
 from raytrain.models import gpt, llama
 
@@ -24,7 +24,7 @@ _LLAMA_DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
 _FUSED = ("query", "key", "value")
 
 
-def architecture(theirs: Mapping[str, Any]) -> Gpt | Llama:
+def architecture(theirs: Mapping[str, Any]) -> BuiltIn:
     """Refuses a configuration under which transformers would compute anything else."""
     kind, heads = theirs.get("model_type"), theirs.get("architectures") or ["ForCausalLM"]
     _require("model_type", kind, "gpt2", "llama", "mistral")
@@ -71,7 +71,7 @@ def _require(key: str, value: Any, *allowed: Any) -> None:
         raise InputError(f"no built-in model computes what its `{key}: {str(value)[:60]}` calls for. Use `type: hf`.")
 
 
-def their_configuration(config: Gpt | Llama) -> dict[str, Any]:
+def their_configuration(config: BuiltIn) -> dict[str, Any]:
     keys = (_GPT_KEYS if isinstance(config, Gpt) else _LLAMA_KEYS) | _COMMON_KEYS
     theirs = {key: getattr(config, ours) for ours, key in keys.items()}
     if isinstance(config, Gpt):
@@ -98,7 +98,7 @@ class Place:
         return stored if self.third is None else stored.chunk(3)[self.third]
 
 
-def their_place(config: Gpt | Llama, module: str) -> Place:
+def their_place(config: BuiltIn, module: str) -> Place:
     names = gpt.HUGGING_FACE_NAMES if isinstance(config, Gpt) else llama.HUGGING_FACE_NAMES
     if not (block := re.fullmatch(r"blocks\.(\d+)\.(.+)", module)):
         return Place(names[module])
@@ -108,7 +108,7 @@ def their_place(config: Gpt | Llama, module: str) -> Place:
     return Place(theirs, is_transposed="norm" not in layer, third=_FUSED.index(layer) if layer in _FUSED else None)
 
 
-def their_tensors(config: Gpt | Llama, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def their_tensors(config: BuiltIn, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """`weights` are in the model's order. Hugging Face's GPT-2 always has biases."""
     parts: dict[str, list[Tensor]] = {}
     for name, weight in weights.items():

@@ -9,7 +9,7 @@ from torch import Size, Tensor
 
 from raytrain.config.loader import blaming
 from raytrain.config.schema.experiment import Experiment
-from raytrain.config.schema.model import FromHub, Gpt, Llama, Pretrained
+from raytrain.config.schema.model import BuiltIn, FromHub, Pretrained
 from raytrain.core.digests import content_digests, digest_of
 from raytrain.core.errors import InputError
 from raytrain.core.hub import Repository
@@ -43,7 +43,7 @@ def _folder_digest(repository: Repository, experiment: Experiment) -> str:
     return digest_of(content_digests([Location(str(file)) for file in files], cache))
 
 
-def built_in_for(section: Pretrained) -> Gpt | Llama:
+def built_in_for(section: Pretrained) -> BuiltIn:
     config = architecture(Repository(section.pretrained, section.revision).config())
     if section.type not in ("auto", config.type):
         raise InputError(f"{section.pretrained} is no {section.type}. Set model.type to {config.type}.")
@@ -53,7 +53,7 @@ def built_in_for(section: Pretrained) -> Gpt | Llama:
 class PretrainedWeights:
     """The files are mapped into memory, so a rank reads only what it takes."""
 
-    def __init__(self, section: Pretrained, config: Gpt | Llama) -> None:
+    def __init__(self, section: Pretrained, config: BuiltIn) -> None:
         self._repository, self._config = Repository(section.pretrained, section.revision), config
 
     def check(self, shapes: dict[str, Size]) -> None:

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from raytrain.config.loader import load_stored
 from raytrain.config.schema.experiment import Experiment
-from raytrain.config.schema.model import Gpt, HuggingFace, Llama, Model
+from raytrain.config.schema.model import BuiltIn, HuggingFace, Model
 from raytrain.core import devices
 from raytrain.core.blueprint import Blueprint
 from raytrain.core.errors import InputError, RaytrainError
@@ -55,7 +55,7 @@ class Trained:
         return cls(run, checkpoint, experiment, read_document(run.model_file), read_tokenizer(run.tokenizer))
 
     @property
-    def built_in(self) -> Gpt | Llama | None:
+    def built_in(self) -> BuiltIn | None:
         sizes = self.description.get("built_in")
         config: Any = sizes and TypeAdapter(Model).validate_python(sizes)
         return config

@@ -1,5 +1,6 @@
 """The `model` section."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
@@ -22,6 +23,13 @@ from raytrain.config.schema.base import (
 
 Patterns = Annotated[list[Text], Field(min_length=1)]
 Task = Literal["causal", "seq2seq", "sequence_classification", "token_classification", "image_classification"]
+CLASS_ENDINGS: dict[Task, str] = {
+    "causal": "ForCausalLM",
+    "seq2seq": "ForSeq2SeqLM",
+    "sequence_classification": "ForSequenceClassification",
+    "token_classification": "ForTokenClassification",
+    "image_classification": "ForImageClassification",
+}
 
 
 class Lora(Section):
@@ -115,6 +123,9 @@ class Llama(Transformer):
     """Use the token embedding as the output layer too."""
 
 
+BuiltIn = Gpt | Llama
+
+
 class FromHub(Trained):
     revision: Text | None = None
     """The branch, tag or commit of `pretrained`. A run records the commit, or a folder's digest."""
@@ -145,6 +156,14 @@ class HuggingFace(FromHub):
     """Which head it has. `auto`: that of the pretrained model, or else a language model's."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model and its tokenizer."""
+
+    def task_for(self, architectures: Sequence[str] | None, *, is_encoder_decoder: bool) -> Task:
+        """Given what the model's configuration says."""
+        if self.task != "auto":
+            return self.task
+        stated = next(iter(architectures or ()), "")
+        own = (task for task, ending in CLASS_ENDINGS.items() if stated.endswith(ending))
+        return next(own, "seq2seq" if is_encoder_decoder else "causal")
 
 
 class UserModel(UserCode, Trained):

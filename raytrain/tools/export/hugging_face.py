@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from raytrain.config.schema.model import Gpt, Llama
+from raytrain.config.schema.model import BuiltIn
 from raytrain.core.errors import RaytrainError
 from raytrain.core.hub import import_extra
 from raytrain.models.conversion import their_configuration, their_tensors
@@ -49,7 +49,7 @@ def reload(trained: Trained, source: str, **options: Any) -> tuple[Any, dict[str
     )
 
 
-def _as_theirs(transformers: Any, config: Gpt | Llama, weights: dict[str, Any]) -> Any:
+def _as_theirs(transformers: Any, config: BuiltIn, weights: dict[str, Any]) -> Any:
     settings = their_configuration(config) | dict.fromkeys(["bos_token_id", "eos_token_id"])
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
