@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from raytrain.config.schema.model import HuggingFace, Task
+from raytrain.config.schema.model import CLASS_ENDINGS, HuggingFace, Task
 from raytrain.core.batch import Batch
 from raytrain.core.blueprint import Blueprint
 from raytrain.core.devices import seed_generators
@@ -19,22 +19,7 @@ from raytrain.core.hub import Repository, import_extra
 from raytrain.core.text import did_you_mean, first_line
 from raytrain.models.attention import visible
 from raytrain.models.structure import find_blocks
-
-_STYLES = {
-    "colwise": "column",
-    "rowwise": "row",
-    "colwise_gather_output": "column_gather",
-    "rowwise_split_input": "row_split",
-    "embedding_rowwise": "embedding",
-    "replicated_with_grad_allreduce": "partial",
-}
-_CLASSES: dict[Task, str] = {
-    "causal": "ForCausalLM",
-    "seq2seq": "ForSeq2SeqLM",
-    "sequence_classification": "ForSequenceClassification",
-    "token_classification": "ForTokenClassification",
-    "image_classification": "ForImageClassification",
-}
+from raytrain.models.tensor_plans import tensor_plan_of
 
 
 def hugging_face_model(section: HuggingFace, data_vocab_size: int | None, seed: int) -> Blueprint:
@@ -69,7 +54,7 @@ def hugging_face_model(section: HuggingFace, data_vocab_size: int | None, seed: 
     blueprint = Blueprint(
         module,
         blocks=find_blocks(module),
-        tensor_plan={pattern: _STYLES.get(style, style) for pattern, style in (module.tp_plan or {}).items()},
+        tensor_plan=tensor_plan_of(module),
         attention_heads=tuple(filter(None, heads)),
         attention_width=_attention_width(config) if task == "causal" else 0,
         new_head=_new_head(module, task),
@@ -83,7 +68,7 @@ def hugging_face_model(section: HuggingFace, data_vocab_size: int | None, seed: 
 
 
 def model_class(transformers: Any, task: Task) -> Any:
-    return getattr(transformers, f"AutoModel{_CLASSES[task]}")
+    return getattr(transformers, f"AutoModel{CLASS_ENDINGS[task]}")
 
 
 def keeping_examples_apart(blueprint: Blueprint, length: int) -> Blueprint:
@@ -103,13 +88,10 @@ def keeping_examples_apart(blueprint: Blueprint, length: int) -> Blueprint:
 
 
 def _task(section: HuggingFace, config: Any) -> Task:
-    if section.task != "auto":
-        return section.task
     stated = next(iter(config.architectures or ()), "")
-    if stated.endswith("ForMaskedLM"):
+    if section.task == "auto" and stated.endswith("ForMaskedLM"):
         raise InputError(f"this is a {stated}, which reads both ways. Set model.task, as to sequence_classification.")
-    own = (task for task, ending in _CLASSES.items() if stated.endswith(ending))
-    return next(own, "seq2seq" if config.is_encoder_decoder else "causal")
+    return section.task_for(config.architectures, is_encoder_decoder=config.is_encoder_decoder)
 
 
 def _new_head(module: Any, task: Task) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ import tempfile
 
 import raytrain
 from tests.combinations.factors import experiment_of
-from tests.support.experiments import HF_GPT2, ROOT, own, own_model
+from tests.support.experiments import HF_GPT2, HF_OPT, ROOT, own, own_model
 from tests.support.ranks import plan_of
 
 BEGIN, END = "<!-- tests.combinations.table -->\n", "<!-- end -->"
@@ -20,8 +20,9 @@ COLUMNS = {
 GPT2 = f"model={{type: hf, config: {HF_GPT2 | {'vocab_size': 260}}}}"
 ROWS = {
     "`gpt`, `llama`": ({"model": "llama"},),
-    "`hf`, with a tensor plan of its own (Llama)": ({"model": "hf"},),
-    "`hf`, without (GPT-2, T5)": ({}, GPT2),
+    "`hf` with a tensor plan (Llama, Qwen, BERT)": ({"model": "hf"},),
+    "`hf` whose heads stay whole (GPT-2, T5)": ({}, GPT2),
+    "`hf` without a plan (OPT)": ({}, f"model={{type: hf, config: {HF_OPT}}}"),
     "Your own model, with a `tensor_plan`": ({"model": "own"},),
     "The same, branching on values between blocks": ({"model": "own", "data": "own"}, f"model={own_model('Branches')}"),
     "Packed chats": ({"data": "packed"},),

@@ -1,13 +1,14 @@
 """Users' unmodified models, and those of transformers."""
 
 import json
+import re
 
 import pytest
 import torch
 import transformers
 
 import raytrain
-from tests.support.experiments import HF_GPT2, HF_LLAMA, HF_T5, experiment, own, own_model
+from tests.support.experiments import HF_GPT2, HF_LLAMA, HF_OPT, HF_T5, experiment, own, own_model
 from tests.support.parity import check, layout
 from tests.support.ranks import RankError, plan_of, train_on_ranks
 from tests.support.user_models import MLP_PLAN
@@ -93,9 +94,46 @@ def test_a_transformers_model_is_split_by_the_plan_that_it_ships(text, tied):
     check(*layout(text), model=hf(HF_LLAMA, tie_word_embeddings=tied), data=MASKED)
 
 
-def test_gpt2s_transposed_layers_can_be_planned():
-    plan = {"transformer.h.*.mlp.c_fc": "column", "transformer.h.*.mlp.c_proj": "row"}
-    check(*planned("tensor=2 pipeline=2 schedule=zero_bubble", plan), model=hf(HF_GPT2), data=RAGGED)
+def assert_blocks_are_split(outcome):
+    whole = outcome.weights()
+    matrices = [name for name in whole if whole[name].ndim == 2 and re.search(r"\.\d+\.(?!.*relative)", name)]
+    shares = {
+        held[name].tensor.numel() / whole[name].numel() for held in outcome.returned for name in held.keys() & matrices
+    }
+    assert shares == {0.5}
+
+
+@pytest.mark.parametrize(
+    ("model", "text"),
+    [
+        (hf(HF_GPT2), "tensor=2 pipeline=2 schedule=zero_bubble"),
+        (hf(HF_T5), "tensor=2 pipeline=2"),
+        (hf(HF_T5, feed_forward_proj="gated-gelu", tie_word_embeddings=False), "tensor=2"),
+    ],
+    ids=["gpt2", "t5", "flan-t5"],
+)
+def test_language_models_that_ship_no_plan_are_split(model, text):
+    data = RAGGED if model["config"] == HF_GPT2 else TRANSLATIONS
+    assert_blocks_are_split(check(*layout(text), "optimizer.lr=0.05", model=model, data=data))
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("bert", "tensor=2 sequence=true pipeline=2"),
+        ("roberta", "tensor=2"),
+        ("xlm-roberta", "tensor=2 sequence=true"),
+        ("distilbert", "tensor=2 sequence=true"),
+    ],
+)
+def test_encoders_that_ship_no_plan_are_split(family, text):
+    sizes = {"model_type": family, "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 32}
+    if family == "distilbert":
+        sizes |= {"hidden_dim": 48, "dropout": 0.0, "attention_dropout": 0.0}
+    else:
+        sizes |= {"intermediate_size": 48, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    model = hf(sizes, vocab_size=101, num_labels=101) | {"task": "token_classification"}
+    assert_blocks_are_split(check(*layout(text), "optimizer.lr=0.05", model=model, data=MASKED))
 
 
 def test_a_pretrained_folder_in_bf16_is_where_training_starts():
@@ -133,7 +171,8 @@ def test_trial_runs_and_recomputation_leave_running_statistics_alone(setting):
             "is a LayerNorm, and `row` is for plain linear",
         ),
         (own_model("Stack"), [*layout("data=2 shard=true"), "optimizer.type=torch.optim:Adafactor"], "another update"),
-        (hf(HF_GPT2), layout("tensor=2"), "GPT2LMHeadModel ships no plan"),
+        (hf(HF_OPT), layout("tensor=2"), "OPTForCausalLM has no known plan"),
+        (hf(HF_GPT2), layout("tensor=2 sequence=true"), "where parallel.sequence cannot"),
         (hf(HF_GPT2), planned("tensor=2", {"lm_head": "row_split"}), "are one tied weight"),
         (hf(HF_LLAMA), layout("tensor=4"), "cannot share the model's 2 heads"),
         (hf(HF_LLAMA, hiden_size=8), [], "has no `hiden_size`. Did you mean `hidden_size`"),

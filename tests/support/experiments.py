@@ -28,6 +28,7 @@ HF_GPT2 = {"model_type": "gpt2", "n_layer": 4, "n_head": 4, "n_embd": 32, "vocab
 HF_GPT2 |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 HF_LLAMA = {"model_type": "llama", "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
 HF_LLAMA |= {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 101}
+HF_OPT = {"model_type": "opt", "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 32, "vocab_size": 260}
 HF_T5 = {"model_type": "t5", "num_layers": 2, "num_heads": 2, "d_model": 16, "d_kv": 8, "d_ff": 32, "vocab_size": 101}
 HF_T5 |= {"dropout_rate": 0.0}
 

@@ -24,7 +24,7 @@ def resolve_tensor_plan(
     module = blueprint.module
     if not stated and not blueprint.tensor_plan:
         raise InputError(
-            f"{type(module).__name__} ships no plan for tensor parallelism. Give its layers one in "
+            f"{type(module).__name__} has no known plan for tensor parallelism. Give its layers one in "
             "parallel.tensor_plan, or use parallel.pipeline or parallel.shard."
         )
     if not stated and (uneven := [heads for heads in blueprint.attention_heads if heads % degree]):
@@ -44,8 +44,8 @@ def resolve_tensor_plan(
     blocks = _sequence_blocks(blueprint, styles)
     if not stated:
         # Attention in transformers reads the length off its input, so that must already be the whole sequence.
-        parents = {name.rpartition(".")[0] for name, style in styles.items() if style == "row"}
-        styles |= {parent: "input" for parent in sorted(parents) if parent not in blocks}
+        pairs = _parents_of(styles, "column") & _parents_of(styles, "row")
+        styles |= {parent: "input" for parent in sorted(pairs) if parent not in blocks}
     return TensorSplit(styles, blocks)
 
 
@@ -74,6 +74,10 @@ def _split_dim(layer: nn.Module, style: str) -> int | None:
     if style in (*COLUMNS, *ROWS):
         return int((style in ROWS) != is_transposed(base_of(layer)))
     return 0 if style == "embedding" else None
+
+
+def _parents_of(styles: Mapping[str, str], wanted: str) -> set[str]:
+    return {name.rpartition(".")[0] for name, style in styles.items() if style == wanted}
 
 
 def _match(module: nn.Module, plan: Mapping[str, str], must_match: bool) -> dict[str, Any]:
