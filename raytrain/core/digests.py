@@ -44,7 +44,8 @@ def _within_folder(files: list[Location], notes: Location) -> dict[Location, str
             raise InputError(f"{file}: {error.strerror or error}. Make it readable, or leave it out.") from None
         found[file] = digest
     if learned:
-        notes.write(json.dumps(known | learned).encode())
+        with suppress(OSError):  # they only save time
+            notes.write(json.dumps(known | learned).encode())
     return found
 
 

@@ -20,6 +20,10 @@ _BYTE_ORDER_MARKS = [
 ]
 
 
+class BinaryFile(InputError):
+    """Raised before any of it has been given as text."""
+
+
 def read_chunks(path: Path) -> Iterator[str]:
     """Stream a UTF-8, UTF-16 or UTF-32 file as text, without its byte order mark and with "\\n" line ends."""
     try:
@@ -32,8 +36,10 @@ def read_chunks(path: Path) -> Iterator[str]:
 def decode(file: IO[bytes], name: str, encoding: str | None, mend: str) -> Iterator[str]:
     raw, line = file.read(_CHUNK_BYTES), 1
     is_found_out = not encoding or raw.startswith((codecs.BOM_UTF8, *dict(_BYTE_ORDER_MARKS)))
-    codec = codecs.getincrementaldecoder(_detect_encoding(raw[:256]) if is_found_out else str(encoding))
-    decoder = io.IncrementalNewlineDecoder(codec(), translate=True)
+    codec = codecs.lookup(_detect_encoding(raw[:256]) if is_found_out else str(encoding))
+    if b"\0" in raw and not codec.name.startswith(("utf-16", "utf-32")):
+        raise BinaryFile(f"{name} is a binary file. Name only text files.")
+    decoder = io.IncrementalNewlineDecoder(codec.incrementaldecoder(), translate=True)
     while True:
         try:
             text = decoder.decode(raw, final=not raw)
@@ -97,7 +103,7 @@ def in_bytes(count: float) -> str:
     for unit, size in (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
         if count >= size:
             return f"{count / size:,.{0 if count >= 100 * size else 1}f} {unit}"
-    return f"{count:.0f} B" if count else "0"
+    return f"{count:.0f} B"
 
 
 def in_time(seconds: float) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from raytrain.config.plan import PreparedPart
 from raytrain.data.cache import Cache, local_file
 
-FORMAT = 2
+FORMAT = 3
 SHARD_LENGTH = 1 << 28
 _DESCRIPTION = "corpus.json"
 
@@ -30,7 +30,8 @@ class Counts:
     dropped: int = 0
     """Conversations that have no answer within the length."""
     skipped: int = 0
-    first_skipped: str | None = None
+    faults: list[str] = field(default_factory=list)
+    """Those of the first rows that were skipped."""
 
 
 class Sharded:

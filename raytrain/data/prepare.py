@@ -13,9 +13,10 @@ from raytrain.config.schema.data import ChatData, Files, SyntheticData, TokenDat
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.model import HuggingFace
 from raytrain.config.tree import flatten
-from raytrain.core.digests import digest_of
+from raytrain.core.digests import content_digests, digest_of
 from raytrain.core.errors import InputError, RaytrainError, user_traceback
 from raytrain.core.hub import Repository, import_extra
+from raytrain.core.storage import Location, cache_folder
 from raytrain.core.text import counted
 from raytrain.data.batches import Batches
 from raytrain.data.corpus import Corpus, corpora_of
@@ -46,7 +47,7 @@ def prepare_data(experiment: Experiment, means: Means | None = None) -> DataSumm
         mean = longest = (config.seq_len + (config.min_seq_len or config.seq_len)) // 2
         data = replace(data, vocab_size=config.vocab_size)
     elif isinstance(config, UserData):
-        data = replace(data, fingerprint=_user_fingerprint(config, source))
+        data = replace(data, fingerprint=_user_fingerprint(config, source, Location(experiment.storage)))
     elif lengths := [part.lengths() for part in source.train if isinstance(part, Conversations)]:
         mean = round(
             sum(one.mean() * weight for one, weight in zip(lengths, source.weights, strict=True)) / sum(source.weights)
@@ -98,7 +99,8 @@ def _is_encoder_decoder(experiment: Experiment) -> bool:
         config = Repository(source, model.revision).config() if source else dict(model.config or {})  # type: ignore[arg-type]
         kinds, name = import_extra("transformers", "`type: hf`").CONFIG_MAPPING, config.get("model_type")
         kind = kinds[name] if name in kinds else None  # noqa: SIM401 - its `get` does not see what it has
-        return bool(config.get("is_encoder_decoder", getattr(kind, "is_encoder_decoder", False)))
+        has_both = bool(config.get("is_encoder_decoder", getattr(kind, "is_encoder_decoder", False)))
+        return model.task_for(config.get("architectures"), is_encoder_decoder=has_both) == "seq2seq"
 
 
 def _vocabulary(experiment: Experiment, config: Files, tokenizer: Tokenizer | None, corpora: list[Corpus]) -> int:
@@ -123,8 +125,9 @@ def _vocabulary(experiment: Experiment, config: Files, tokenizer: Tokenizer | No
 def _cautions(config: Files, corpora: list[Corpus]) -> Iterator[str]:
     counts = [corpus.counts for corpus in corpora]
     if skipped := sum(one.skipped for one in counts):
-        first = next(one.first_skipped for one in counts if one.skipped)
-        yield f"Skipped {counted(skipped, 'bad row')}. The first is {first}"
+        first = next(one.faults[0] for one in counts if one.skipped)
+        more = " `raytrain prepare` lists more." * (skipped > 1)
+        yield f"Skipped {counted(skipped, 'bad row')}. The first is {first}{more}"
     cut, dropped = sum(one.cut for one in counts), sum(one.dropped for one in counts)
     if cut or dropped:
         rows = counted(sum(one.documents for one in counts) + dropped, "conversation")
@@ -153,12 +156,12 @@ def _tokens_per_sample(batches: Batches) -> int:
     return first.tokens() // first.size
 
 
-def _user_fingerprint(config: UserData, source: Source) -> str:
+def _user_fingerprint(config: UserData, source: Source, storage: Location) -> str:
     """What can be told of a dataset without reading it: its size, and the files that its `args` name."""
-    fingerprint = hashlib.sha256(f"{len(source.train[0])} {len(source.val)}".encode())
-    for _, value in sorted(flatten(config.args).items(), key=lambda item: str(item[0])):
-        for name in value if isinstance(value, list) else [value]:
-            if isinstance(name, str) and os.path.isfile(name):  # noqa: PTH113 - a Path raises on text that is too long
-                with Path(name).open("rb") as file:
-                    fingerprint.update(hashlib.file_digest(file, "sha256").digest())
-    return fingerprint.hexdigest()
+    values = [value for _, value in sorted(flatten(config.args).items(), key=lambda item: str(item[0]))]
+    names = [name for value in values for name in (value if isinstance(value, list) else [value])]
+    # A Path raises on text that is too long to be one.
+    files = [Path(name).absolute() for name in names if isinstance(name, str) and os.path.isfile(name)]  # noqa: PTH113
+    digests = content_digests([Location(str(file)) for file in files], Location(str(cache_folder(storage))))
+    sizes = f"{len(source.train[0])} {len(source.val)}".encode()
+    return hashlib.sha256(sizes + bytes.fromhex("".join(digests))).hexdigest()

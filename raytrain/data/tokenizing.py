@@ -196,7 +196,7 @@ class Tokenizing:
                         encoded.ends,
                         np.concatenate(encoded.trained) if is_chat else None,
                     )
-        counts.skipped, counts.first_skipped = reader.skipped, reader.first_skipped
+        counts.skipped, counts.faults = reader.skipped, reader.faults
         if counts.tokens:
             return
         if counts.dropped:
@@ -204,7 +204,7 @@ class Tokenizing:
                 f"no answer begins within data.seq_len ({self._config.seq_len}), so nothing would be learned. Raise it."
             )
         if counts.skipped:
-            raise InputError(f"every row is bad. The first is {counts.first_skipped}")
+            raise InputError(f"every row is bad. The first is {counts.faults[0]}")
         raise InputError(
             f"{one.files[0] if len(one.files) == 1 else 'every file'} is empty. Name files that hold text."
         )

@@ -46,6 +46,9 @@ def show_counts(counts: dict[str, Any], is_chat: bool, output: Output) -> None:
         output.labelled("Tokens", f"{counts['tokens']:,} in {rows}{trained}; vocabulary {counts['vocab_size']:,}")
         lost = f"{counts['cut']:,} cut short, {counts['dropped']:,} dropped for want of an answer, " * is_chat
         output.labelled("Rows", f"{lost}{counts['skipped']:,} skipped as bad")
+        unlisted = counts["skipped"] - len(counts["faults"])
+        for line in [*counts["faults"], *[f"and {unlisted:,} more"] * bool(unlisted)]:
+            output.labelled("", line)
     output.labelled("Samples", f"{counts['train_samples']:,} for training and {counts['val_samples']:,} for validation")
 
 

@@ -47,6 +47,7 @@ def counts_of(data: DataSummary) -> dict[str, Any]:
         key: sum(one[key] for one in counts)
         for key in ("documents", "tokens", "trained_tokens", "cut", "dropped", "skipped")
     }
+    totals["faults"] = [fault for one in counts for fault in one["faults"]]
     return totals | {key: getattr(data, key) for key in ("train_samples", "val_samples", "vocab_size", "tokenizer")}
 
 

@@ -25,6 +25,7 @@ from raytrain.data.reading.rows import read_rows
 from raytrain.data.reading.streams import Stream
 from raytrain.data.sources import open_source
 from tests.data.test_text import read_back
+from tests.support.command import raytrain_command
 from tests.support.experiments import experiment
 
 DOCUMENTS = ["a café; open", 'say "hi", twice\nthen go', "tab\there", "line\u2028separator", "the last one"]
@@ -221,3 +222,15 @@ def test_what_is_no_token_is_refused(array, message):
     np.save("a.npy", array)
     with pytest.raises(InputError, match=message):
         prepare_data(on("a.npy", type="tokens"))
+
+
+def test_a_picture_among_texts_is_named_or_skipped_and_each_skip_is_listed():
+    Path("corpus").mkdir()
+    Path("corpus/a.txt").write_text("fine\n")
+    Path("corpus/b.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\xff")
+    Path("corpus/c.jsonl").write_text("{broken\n" * 21)
+    with pytest.raises(InputError, match=r"b\.png: this is a binary file\. Leave it out with a pattern"):
+        prepare_data(on("corpus"))
+    assert read_back(on("corpus", on_bad_row="skip", val_fraction=0)) == "fine\n"
+    printed = raytrain_command("prepare", "experiment.yaml").stdout
+    assert all(text in printed for text in ("22 skipped", "b.png: this is", "c.jsonl:19: not valid", "and 2 more"))

@@ -78,6 +78,13 @@ def test_a_node_fetches_only_the_shards_that_it_reads_and_those_once(storage, ga
     assert prepare_data(task).parts == (part,)
 
 
+def test_text_is_read_from_the_store(storage):
+    (Location(storage) / "texts" / "corpus.txt").write(Path("corpus.txt").read_bytes())
+    local = prepare_data(experiment(**TEXT))
+    for path in ("texts", "texts/*.txt"):
+        assert prepare_data(experiment(f"data.path={storage}/{path}", **TEXT)).fingerprint == local.fingerprint
+
+
 def test_passing_errors_are_outlasted(storage, gateway):
     file, content = Location(storage) / "folder" / "file", os.urandom(100_000)
 

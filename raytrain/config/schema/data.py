@@ -73,7 +73,7 @@ class Files(Loading, Origin):
     val_fraction: Fraction = 0.1
     """The share that is held out of a source that names no validation data."""
     on_bad_row: Literal["stop", "skip"] = "stop"
-    """What a row that cannot be read does. Skipped ones are counted."""
+    """What a row that cannot be read does, or a binary file among texts. `prepare` lists the skipped ones."""
     prepare_on: Literal["driver", "cluster"] | Auto = "auto"
     """Where text is tokenized: `cluster` is through Ray Data. `auto`: there, from 256 MB of files on."""
 

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 from raytrain.config.schema.data import Origin
 from raytrain.core.errors import InputError
 from raytrain.core.storage import Location
+from raytrain.core.text import BinaryFile
 from raytrain.data.reading.fields import Message, conversation_of, document_of
 from raytrain.data.reading.rows import BadRow, format_of, read_rows
 from raytrain.data.reading.streams import Stream
 
 T = TypeVar("T")
-_PASSAGE = 1 << 14
+_PASSAGE, _FAULTS_KEPT = 1 << 14, 20
 _BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)")
 _AFTER_A_LINE = re.compile(r"(?<=\S\n)(?=\S)")
 
@@ -38,12 +39,13 @@ class Reader:
     skips_bad_rows: bool
     on_read: Callable[[int], None] = lambda _bytes: None
     skipped: int = 0
-    first_skipped: str | None = field(default=None)
+    faults: list[str] = field(default_factory=list)
+    """Those of the first rows that were skipped, each with its place."""
 
     def passages(self) -> Iterator[Passage]:
         for stream, format_ in self._streams():
             if format_ == "text":
-                yield from _passages(stream.chunks())
+                yield from self._whole_file(stream)
             else:
                 for _, text in self._rows(stream, format_, document_of):
                     yield from _passages([text]) if text.strip() else ()
@@ -54,11 +56,18 @@ class Reader:
                 raise InputError(f"{stream} has no rows by its ending. Leave it out, or set data.format, as to jsonl.")
             yield from (Conversation(*found) for found in self._rows(stream, format_, conversation_of))
 
-    def pass_over(self, where: str, fault: str) -> None:
+    def pass_over(self, where: str, fault: str, mend: str = "Mend it") -> None:
         if not self.skips_bad_rows:
-            raise InputError(f"{where}: {fault} Mend it, or set data.on_bad_row to skip.")
+            raise InputError(f"{where}: {fault} {mend}, or set data.on_bad_row to skip.")
         self.skipped += 1
-        self.first_skipped = self.first_skipped or f"{where}: {fault}"
+        if len(self.faults) < _FAULTS_KEPT:
+            self.faults.append(f"{where}: {fault}")
+
+    def _whole_file(self, stream: Stream) -> Iterator[Passage]:
+        try:
+            yield from _passages(stream.chunks())
+        except BinaryFile:
+            self.pass_over(str(stream), "this is a binary file.", "Leave it out with a pattern such as **/*.txt")
 
     def _streams(self) -> Iterator[tuple[Stream, str]]:
         for file in self.files:
