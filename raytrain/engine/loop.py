@@ -4,7 +4,7 @@ import logging
 from contextlib import closing
 
 from raytrain.config.plan import Plan
-from raytrain.core.events import Converged, Link, Started
+from raytrain.core.events import Link, Started
 from raytrain.engine.callbacks import Callbacks, user_callbacks
 from raytrain.engine.checkpoints.resuming import resume
 from raytrain.engine.checkpoints.saving import SaveOrStop, Saver
@@ -22,38 +22,37 @@ log = logging.getLogger(__name__)
 
 def train(plan: Plan, run: RunFolder, link: Link) -> Training:
     """Train from the run's last checkpoint to the plan's last step, or until told to stop. Every rank calls this."""
-    training = set_up(plan, link)
-    patience, compiler = Patience(plan), CompileWatch(training, run)
-    own = [*[patience] * bool(plan.experiment.train.early_stopping), *user_callbacks(plan.experiment)]
-    saver = Saver(training, run, own)
-    profiling = [Profiling(plan.experiment.profile, run)] if plan.experiment.profile else []
+    training, experiment = set_up(plan, link), plan.experiment
+    patience = [Patience(stopping, plan.first_step)] if (stopping := experiment.train.early_stopping) else []
+    stateful = [*patience, *user_callbacks(experiment)]
+    saver, compiler = Saver(training, run, stateful), CompileWatch(training, run)
+    profiling = [Profiling(experiment.profile, run)] if experiment.profile else []
     measures = [StepMetrics(training), compiler, *profiling, SystemMetrics(), Evaluation()]
     publisher = PublishForVerdict(training) if plan.judged_by else PublishMetrics()
-    callbacks = Callbacks([SaveOrStop(training, saver), *measures, *own, publisher, saver, PublishTime()])
+    callbacks = Callbacks([SaveOrStop(training, saver), *measures, *stateful, publisher, saver, PublishTime()])
 
-    resume(training, run, own)
+    resume(training, run, stateful)
     training.link.send(Started(training.step))
     training.clock.start()
-    log.info("training from step %d to %d", training.step, plan.steps)
+    with compiler.watching(), closing(saver):
+        _take_steps(training, callbacks)
+    return training
 
-    steps = range(training.step + 1, (training.step if patience.is_used_up else plan.steps) + 1)
+
+def _take_steps(training: Training, callbacks: Callbacks) -> None:
+    log.info("training from step %d to %d", training.step, training.last_step)
     callbacks.on_train_start(training)
-    with compiler.watching(), closing(saver), closing(training.loader.train(steps)) as batches:
-        for step in steps:
-            training.begin_step(step)
+    with closing(training.loader.train(range(training.step + 1, training.last_step + 1))) as batches:
+        while training.step < training.last_step:
+            if training.stops:
+                log.info("stopping after step %d, as asked", training.step)
+                return
+            training.begin_step(training.step + 1)
             callbacks.on_step_start(training)
             with training.clock.during("data"):
                 batch = next(batches)
             training.result = compute_gradients(training, batch)
             update_weights(training, training.result)
             callbacks.on_step_end(training)
-            link.advance(step)
-            if patience.is_used_up:
-                break
-            if training.stops:
-                log.info("stopping after step %d, as asked", step)
-                return training
+            training.link.advance(training.step)
     callbacks.on_train_end(training)
-    if training.step < plan.steps:
-        training.link.send(Converged(training.step))
-    return training

@@ -60,6 +60,8 @@ class Training:
     """Its `send` reaches the driver from rank 0, and does nothing elsewhere."""
     buckets: Buckets
     replay: Replay[StepResult] | None
+    last_step: int
+    """With which the run has finished: `max_steps`, unless early stopping brings it forward."""
     clock: Clock = field(default_factory=Clock)
 
     step: int = 0
@@ -134,16 +136,17 @@ def set_up(plan: Plan, link: Link) -> Training:
     updater = Updater(plan, model)
     may_skip = experiment.train.on_non_finite == "skip"
     return Training(
-        plan,
-        mesh,
-        model,
-        Loader(batches, device, plan.loader_processes),
-        Objective(plan, model),
-        updater,
-        build_schedule(experiment.lr_scheduler, updater.optimizer, plan.steps),
-        LossScale() if plan.precision == "fp16" else None,
-        Guard(model, send_from_rank_0, may_skip=may_skip, checks_late=devices.runs_ahead(device)),
-        replace(link, send=send_from_rank_0),
-        Buckets(experiment.performance.length_buckets, blueprint.description.get("max_length")),
-        Replay(weight.parameter for weight in model.weights.values()) if plan.cuda_graphs else None,
+        plan=plan,
+        mesh=mesh,
+        parallel_model=model,
+        loader=Loader(batches, device, plan.loader_processes),
+        objective=Objective(plan, model),
+        updater=updater,
+        schedule=build_schedule(experiment.lr_scheduler, updater.optimizer, plan.steps),
+        loss_scale=LossScale() if plan.precision == "fp16" else None,
+        guard=Guard(model, send_from_rank_0, may_skip=may_skip, checks_late=devices.runs_ahead(device)),
+        link=replace(link, send=send_from_rank_0),
+        buckets=Buckets(experiment.performance.length_buckets, blueprint.description.get("max_length")),
+        replay=Replay(weight.parameter for weight in model.weights.values()) if plan.cuda_graphs else None,
+        last_step=plan.steps,
     )
