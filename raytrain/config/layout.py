@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from raytrain.config.schema.running import Parallel, Recompute, Schedule
 
 CHUNKED_SCHEDULES = ("interleaved", "zero_bubble", "zbv")
-ZERO_BUBBLE_SCHEDULES = ("zero_bubble", "zbv")
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,14 @@ class Layout:
     @property
     def chunks(self) -> int:
         return self.stages // self.degrees.pipeline
+
+    @property
+    def is_zero_bubble(self) -> bool:
+        return self.degrees.pipeline > 1 and self.schedule in ("zero_bubble", "zbv")
+
+    def defers_gradients(self, *, is_compiled: bool) -> bool:
+        """Whether those of weights fill idle time. A compiled block has one backward graph, which cannot be split."""
+        return self.is_zero_bubble and not is_compiled
 
     def microbatches(self, global_batch_size: int) -> int:
         return global_batch_size // self.degrees.data // self.micro_batch_size

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from functools import partial
 
-from raytrain.config.layout import ZERO_BUBBLE_SCHEDULES
 from raytrain.config.plan import Plan
 from raytrain.core.blueprint import Blueprint
 from raytrain.parallel.compiling import compile_model, compiled
@@ -27,7 +26,7 @@ def parallelize(blueprint: Blueprint, plan: Plan, mesh: Mesh) -> ParallelModel:
     module, pipeline = blueprint.module, plan.pipeline
     stored = module.state_dict().keys()
     run = stage_runner(blueprint, pipeline, mesh.device) if pipeline else None
-    deferred = DeferredGradients() if pipeline and pipeline.schedule in ZERO_BUBBLE_SCHEDULES else None
+    deferred = DeferredGradients() if plan.layout.is_zero_bubble else None
     tensor = _split_layers(blueprint, plan, mesh, deferred)
     head = _fuse_head(blueprint, plan, tensor)
     _wrap_blocks(blueprint, plan)
@@ -56,9 +55,8 @@ def parallelize(blueprint: Blueprint, plan: Plan, mesh: Mesh) -> ParallelModel:
 
 
 def _split_layers(blueprint: Blueprint, plan: Plan, mesh: Mesh, deferred: DeferredGradients | None) -> TensorParallel:
-    # A compiled block has one backward graph, of which nothing can be put off.
     product: Multiply = multiply
-    if deferred and not plan.compile:
+    if deferred and plan.layout.defers_gradients(is_compiled=plan.compile):
         product = deferred.multiply
         for layer in filter(is_linear, blueprint.module.modules()):
             layer.forward = Projection(layer, product)

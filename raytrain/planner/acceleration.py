@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from raytrain.config.layout import ZERO_BUBBLE_SCHEDULES, Layout
+from raytrain.config.layout import Layout
 from raytrain.config.loader import refusal
 from raytrain.config.plan import DataSummary, TensorSplit
 from raytrain.config.rules import Conflict
@@ -74,7 +74,7 @@ class Accelerator:
             return wanted, ""
         if not self.hardware.can_compile:
             return False, "no compiler was found"
-        if layout.degrees.pipeline > 1 and layout.schedule in ZERO_BUBBLE_SCHEDULES:
+        if layout.is_zero_bubble:
             return False, "it would undo this schedule's gain"
         if not self.survey:
             return False, "the model's size is unknown"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from raytrain.config.layout import ZERO_BUBBLE_SCHEDULES, Degrees
+from raytrain.config.layout import Degrees, Layout
 from raytrain.config.loader import blaming, check, refusal
 from raytrain.config.plan import DataSummary
 from raytrain.config.rules import Conflict, workable_counts
@@ -107,9 +107,9 @@ def check_user_code(experiment: Experiment) -> None:
             raise refusal(experiment, Conflict((f"{key}.args", f"{key}.type"), f"{section.type} rejects these: {why}."))
 
 
-def check_optimizer(experiment: Experiment, layout: Degrees) -> None:
-    optimizer, within_tensors = experiment.optimizer, layout.tensor > 1 or layout.shard > 1
-    if isinstance(optimizer, UserCode) and (within_tensors or layout.pipeline > 1):
+def check_optimizer(experiment: Experiment, degrees: Degrees) -> None:
+    optimizer, within_tensors = experiment.optimizer, degrees.tensor > 1 or degrees.shard > 1
+    if isinstance(optimizer, UserCode) and (within_tensors or degrees.pipeline > 1):
         with blaming(experiment, "optimizer.type"):
             if not updates_parts_alike(optimizer, within_tensors=within_tensors):
                 part = "a part of each tensor" if within_tensors else "only some of the tensors"
@@ -126,24 +126,24 @@ def check_profile(experiment: Experiment, workers: int) -> None:
         raise refusal(experiment, Conflict(("profile.ranks",), message))
 
 
-def cautions(experiment: Experiment, layout: Degrees, gpu: bool, *, compiles: bool) -> Iterator[str]:
+def cautions(experiment: Experiment, layout: Layout, gpu: bool, *, compiles: bool) -> Iterator[str]:
     """The same file may run on one worker and on many, so a setting that the layout leaves idle is no error."""
-    parallel, performance = experiment.parallel, experiment.performance
+    parallel, performance, degrees = experiment.parallel, experiment.performance, layout.degrees
     idle = {
-        "data": ["shard"] * (parallel.shard is True and layout.data == 1),
+        "data": ["shard"] * (parallel.shard is True and degrees.data == 1),
         "tensor": ["sequence"] * (parallel.sequence is True) + ["tensor_plan"] * bool(parallel.tensor_plan),
         "pipeline": ["schedule"] * (parallel.schedule not in ("1f1b", "auto"))
         + [key for key in ("split", "chunks") if getattr(parallel, key) != "auto"],
     }
     for axis, keys in idle.items():
-        if keys and getattr(layout, axis) == 1:
+        if keys and getattr(degrees, axis) == 1:
             yield f"With parallel.{axis} at 1 there is no use for {listed([f'parallel.{key}' for key in keys], 'and')}."
-    if experiment.scaling.is_elastic and list(workable_counts(dict(experiment))) == [layout.workers]:
-        yield f"Of scaling.num_workers, this layout and batch allow only {layout.workers}: it cannot grow or shrink."
+    if experiment.scaling.is_elastic and list(workable_counts(dict(experiment))) == [degrees.workers]:
+        yield f"Of scaling.num_workers, this layout and batch allow only {degrees.workers}: it cannot grow or shrink."
     for_compiling = ["dynamic_shapes"] * (performance.dynamic_shapes != "auto")
     if not compiles and (keys := for_compiling + ["compile_logs"] * bool(performance.compile_logs)):
         yield f"Nothing is compiled, so there is no use for {listed([f'performance.{key}' for key in keys], 'and')}."
     if performance.offload and not gpu:
         yield "performance.offload saves nothing on a CPU: the same copying runs, within the same memory."
-    if performance.compile is True and layout.pipeline > 1 and parallel.schedule in ZERO_BUBBLE_SCHEDULES:
-        yield f"A compiled backward pass cannot be split, so `{parallel.schedule}` has nothing to fill idle time with."
+    if performance.compile is True and layout.is_zero_bubble:
+        yield f"A compiled backward pass cannot be split, so `{layout.schedule}` has nothing to fill idle time with."

@@ -115,7 +115,7 @@ class Planner:
         threads, loader_processes = max(1, int(self._reserved["CPU"])), experiment.data.workers
         if loader_processes == "auto":
             loader_processes = 2 if self._gpu and isinstance(experiment.data, UserCode) else 0
-        idle = cautions(self._stated, layout.degrees, self._gpu, compiles=faster.compile)
+        idle = cautions(self._stated, layout, self._gpu, compiles=faster.compile)
         return Plan(
             experiment=self._stated,
             data=data,

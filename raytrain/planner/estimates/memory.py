@@ -8,7 +8,7 @@ from raytrain.config.schema.learning import Muon, Sgd
 from raytrain.parallel.fused_head import chunk_size
 from raytrain.parallel.wholes import NUMBERS_AT_ONCE
 from raytrain.planner.estimates.anatomy import Cost
-from raytrain.planner.estimates.schedules import defers, in_flight
+from raytrain.planner.estimates.schedules import in_flight
 from raytrain.planner.estimates.shares import Case, Share
 
 _FP32 = 4
@@ -108,7 +108,7 @@ def _optimizer(case: Case, share: Share) -> tuple[float, float]:
 def _activations(case: Case, share: Share, rank: int) -> tuple[float, float, float]:
     """What waits for backward passes, what one block's needs on top of that, and a pipeline's buffers."""
     layout, samples = case.layout, case.layout.micro_batch_size
-    is_deferred = defers(layout, is_compiled=case.is_compiled)
+    is_deferred = layout.defers_gradients(is_compiled=case.is_compiled)
 
     def kept(cost: Cost, is_compiled: bool) -> float:
         return samples * (cost.kept_compiled if is_compiled else cost.kept) + cost.casts * (not is_deferred)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from raytrain.config.layout import ZERO_BUBBLE_SCHEDULES, Layout, rank_of_stage
+from raytrain.config.layout import Layout, rank_of_stage
 
 
 def in_flight(layout: Layout, microbatches: int, rank: int) -> int:
@@ -20,11 +20,6 @@ def in_flight(layout: Layout, microbatches: int, rank: int) -> int:
     return min(most[layout.schedule], microbatches * chunks) if workers > 1 else 1
 
 
-def defers(layout: Layout, *, is_compiled: bool = False) -> bool:
-    """Whether weight gradients are put off to fill idle time."""
-    return layout.degrees.pipeline > 1 and layout.schedule in ZERO_BUBBLE_SCHEDULES and not is_compiled
-
-
 @dataclass(frozen=True)
 class _Pass:
     kind: str
@@ -38,7 +33,7 @@ def timeline(layout: Layout, microbatches: int) -> list[str]:
     `F` is a forward pass, `B` a backward pass, `W` its weight gradients if they are put off, and a dot is idle.
     """
     workers, last = layout.degrees.pipeline, layout.stages - 1
-    lengths = {"F": 1, "B": 1, "W": 1} if defers(layout) else {"F": 1, "B": 2}
+    lengths = {"F": 1, "B": 1, "W": 1} if layout.is_zero_bubble else {"F": 1, "B": 2}
     ends: dict[_Pass, int] = {}
     lines = [""] * workers
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from raytrain.config.estimate import Traffic
 from raytrain.planner.estimates.anatomy import Cost
 from raytrain.planner.estimates.machine import Link
-from raytrain.planner.estimates.schedules import defers
 from raytrain.planner.estimates.shares import Case, Share
 
 _FP32 = 4
@@ -44,7 +43,7 @@ def step_time(case: Case, shares: Sequence[Share]) -> tuple[dict[str, float], di
     seconds = {purpose: count * spent for purpose, spent in work[busiest].items()}
 
     others = sum(sum(work[id(share)].values()) for share in shares) - sum(work[busiest].values())
-    ramp = _DEFERRED_RAMP if defers(layout, is_compiled=case.is_compiled) else 1
+    ramp = _DEFERRED_RAMP if layout.defers_gradients(is_compiled=case.is_compiled) else 1
     seconds["idle stages"] = others / layout.chunks * ramp
 
     data = max((_data_exchange(case, share) for share in distinct.values()), key=lambda one: one.seconds)
@@ -109,7 +108,8 @@ def _microbatch(case: Case, share: Share) -> dict[str, float]:
 def _calls(case: Case, share: Share) -> tuple[float, float]:
     layout, degrees = case.layout, case.layout.degrees
     in_blocks = share.blocks.calls * (_COMPILED_CALLS if case.is_compiled else 1)
-    calls = (in_blocks + share.outer.calls) * (_DEFERRED_CALLS if defers(layout, is_compiled=case.is_compiled) else 1)
+    is_deferred = layout.defers_gradients(is_compiled=case.is_compiled)
+    calls = (in_blocks + share.outer.calls) * (_DEFERRED_CALLS if is_deferred else 1)
     calls += _CALLS_TO_SHARD * (share.block_count + 1) * (degrees.shard > 1)
     calls += _CALLS_TO_SUM * share.blocks.sums * (degrees.tensor > 1) * (1 + layout.sequence)
     calls += _CALLS_TO_SCHEDULE * layout.chunks * (degrees.pipeline > 1)
