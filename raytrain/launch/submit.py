@@ -4,7 +4,7 @@ import signal
 from dataclasses import replace
 
 from raytrain.config.loader import blaming
-from raytrain.config.plan import DataSummary, Plan, Start
+from raytrain.config.plan import DataSummary, Plan
 from raytrain.config.schema.experiment import Experiment
 from raytrain.core.errors import RaytrainError
 from raytrain.core.signals import Stopped, StopRequest
@@ -17,11 +17,11 @@ from raytrain.launch.preparation import prepared
 from raytrain.launch.supervisor import Supervisor
 from raytrain.launch.view import View
 from raytrain.planner.planning import make_plan
-from raytrain.runs.catalog import Match, create_run, find_match, is_retry
+from raytrain.runs.catalog import Match, create_run, find_match
 from raytrain.runs.folder import Result, RunFolder
-from raytrain.runs.identity import Identity, identity_of, starting_at
+from raytrain.runs.identity import identity_of
 from raytrain.runs.recorder import recording
-from raytrain.runs.start import find_start, start_cautions
+from raytrain.runs.start import start_cautions
 from raytrain.runs.trackers import check_installed
 from raytrain.tools.writing import check_sample, sample_of
 
@@ -42,24 +42,18 @@ def submit(
         check_installed(experiment.tracking)
     with prepared(experiment, view, stop) as (experiment, data, stop):
         check_sample(experiment, data)
-        fresh = fresh and not is_retry(experiment)
-        identity = identity_of(experiment, data.fingerprint)
-        start = find_start(experiment, identity, fresh=fresh)
-        identity = starting_at(identity, start)
-        match = Match(None) if fresh else find_match(experiment, identity)
+        match = find_match(experiment, identity_of(experiment, data.fingerprint), fresh=fresh)
         if match.run and match.finished:
             view.note(f"{match.run} has already finished. --fresh trains it again.")
             run = match.run
         else:
-            run = _train(experiment, data, identity, start, match, view, stop, in_process, since)
+            run = _train(experiment, data, match, view, stop, in_process, since)
         return replace(run.result(), sample=sample_or_warning(experiment, run, view))
 
 
 def _train(
     experiment: Experiment,
     data: DataSummary,
-    identity: Identity,
-    start: Start | None,
     match: Match,
     view: View,
     stop: StopRequest,
@@ -72,15 +66,15 @@ def _train(
             resources = cluster.free() if workers else cluster.resources
             earlier = match.run.last_attempt() if match.run else None
             with working_in(experiment.working_dir):
-                return make_plan(experiment, data, resources, start=start, workers=workers, earlier=earlier)
+                return make_plan(experiment, data, resources, start=match.start, workers=workers, earlier=earlier)
 
         plan = plan_for(None)
         for note in match.notes:
             view.note(note)
-        for caution in match.cautions if match.run else start_cautions(experiment, identity, start):
+        for caution in match.cautions if match.run else start_cautions(experiment, match.identity, match.start):
             view.warn(caution)
         view.planned(plan)
-        run = match.run or create_run(experiment, identity, start)
+        run = match.run or create_run(experiment, match.identity, match.start)
         try:
             with recording(plan, run, view.warn, since) as recorder:
                 Supervisor(plan, plan_for, run, recorder, cluster, view, stop).train()

@@ -6,7 +6,7 @@ import shlex
 import subprocess
 import uuid
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -16,36 +16,43 @@ from raytrain.core.storage import Location
 from raytrain.core.text import listed
 from raytrain.runs.documents import encode, now
 from raytrain.runs.folder import RunFolder
-from raytrain.runs.identity import Identity, code_digests, differences, only_grew
+from raytrain.runs.identity import Identity, code_digests, differences, only_grew, starting_at
 from raytrain.runs.lookup import run_numbers, runs_named
+from raytrain.runs.start import find_start
 
 
 @dataclass(frozen=True)
 class Match:
-    run: RunFolder | None
+    identity: Identity
+    start: Start | None
+    """The checkpoint of another run with which it begins."""
+    run: RunFolder | None = None
     """None if a new run must start."""
     finished: bool = False
     notes: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
 
 
-def find_match(experiment: Experiment, identity: Identity) -> Match:
-    """The newest run of that name with the same identity."""
-    runs = runs_named(Location(experiment.storage), experiment.name)
+def find_match(experiment: Experiment, identity: Identity, *, fresh: bool = False, has_one_start: bool = True) -> Match:
+    """The newest run of that name with the same identity and start. A sweep's trials may each have their own start."""
+    fresh = fresh and not is_retry(experiment)
+    start = find_start(experiment, identity, fresh=fresh) if has_one_start else None
+    new = Match(starting_at(identity, start), start)
+    runs = [] if fresh else runs_named(Location(experiment.storage), experiment.name)
     for run in reversed(runs):
         info = run.info()
-        if differences(info["identity"], identity, experiment):
+        if differences(info["identity"], new.identity, experiment):
             continue
         code = code_digests(experiment)
         edited = sorted(name for name in code | info["code"] if code.get(name) != info["code"].get(name))
         if info["status"] == "finished" and edited:
-            return Match(None, notes=[f"Starting a new run, since {listed(edited, 'and')} changed after {run}."])
+            return replace(new, notes=[f"Starting a new run, since {listed(edited, 'and')} changed after {run}."])
         if info["status"] == "finished":
-            return Match(run, finished=True)
+            return replace(new, run=run, finished=True)
         run.claim.refuse_if_held(str(run))
         caution = f"{listed(edited or [''], 'and')} changed since {run} last ran. It goes on with the new code."
-        return Match(run, cautions=[f"{caution} --fresh starts over."] if edited else [])
-    return Match(None, notes=_why_new(runs[-1], experiment, identity) if runs else [])
+        return replace(new, run=run, cautions=[f"{caution} --fresh starts over."] if edited else [])
+    return replace(new, notes=_why_new(runs[-1], experiment, new.identity) if runs else [])
 
 
 def is_retry(experiment: Experiment) -> bool:

@@ -26,11 +26,10 @@ from raytrain.planner.planning import make_plan
 from raytrain.planner.resources import this_machine
 from raytrain.runs.catalog import create_run, find_match
 from raytrain.runs.folder import RunFolder
-from raytrain.runs.identity import identity_of, starting_at
+from raytrain.runs.identity import identity_of
 from raytrain.runs.lookup import locate_run
 from raytrain.runs.record import read_record
 from raytrain.runs.recorder import recording
-from raytrain.runs.start import find_start
 from raytrain.tools.verification import in_exact_arithmetic, judge
 
 TIMEOUT_S = 300
@@ -89,11 +88,11 @@ def plan_of(experiment, **options):
 def train_on_ranks(experiment, *, inspect=None, fresh=True, stop_at=None, compile_backend="aot_eager"):
     """With `stop_at`, the last rank alone hears of a stop during that step."""
     experiment = with_revision(experiment)
-    identity = identity_of(experiment, plan_of(experiment).data.fingerprint) if experiment.start_from else None
-    start = find_start(experiment, identity, fresh=fresh)
-    plan = plan_of(experiment, start=start)
-    identity = starting_at(identity_of(experiment, plan.data.fingerprint), start)
-    run = create_run(experiment, identity, start) if fresh else find_match(experiment, identity).run
+    with working_in(experiment.working_dir):
+        data = prepare_data(experiment)
+        match = find_match(experiment, identity_of(experiment, data.fingerprint), fresh=fresh)
+        plan = make_plan(experiment, data, this_machine(), start=match.start)
+    run = create_run(experiment, match.identity, match.start) if fresh else match.run
     events = []
     stopping = suppress(KeyboardInterrupt) if stop_at else nullcontext()
     with stopping, recording(plan, run, lambda text: events.append(Caution(text))) as recorder:

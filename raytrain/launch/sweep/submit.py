@@ -18,10 +18,10 @@ from raytrain.launch.preparation import quietly
 from raytrain.launch.submit import sample_or_warning
 from raytrain.launch.sweep.planning import TrialPlanner
 from raytrain.launch.view import View
-from raytrain.runs.catalog import Match, create_run, find_match, is_retry
+from raytrain.runs.catalog import create_run, find_match
 from raytrain.runs.folder import RunFolder
-from raytrain.runs.identity import starting_at, sweep_identity
-from raytrain.runs.start import find_start, pinned
+from raytrain.runs.identity import sweep_identity
+from raytrain.runs.start import pinned
 from raytrain.runs.sweeps.keeping import Books, goal_of, has_work_left, keeping_books
 from raytrain.runs.sweeps.trials import SweepResult, sweep_result
 from raytrain.runs.trackers import check_installed
@@ -32,13 +32,10 @@ def submit_sweep(experiment: Experiment, view: View, *, fresh: bool = False) -> 
     _check_installed(experiment)
     with quietly(experiment) as stop:
         planner = TrialPlanner(experiment, view)
-        fresh = fresh and not is_retry(experiment)
         identity = sweep_identity(experiment, planner.fingerprint())
         has_one_start = all(parameter.path[0] != "start_from" for parameter in space_of(experiment).parameters)
-        start = find_start(experiment, identity, fresh=fresh) if has_one_start else None
-        identity = starting_at(identity, start)
-        match = Match(None) if fresh else find_match(experiment, identity)
-        experiment = pinned(experiment, start)
+        match = find_match(experiment, identity, fresh=fresh, has_one_start=has_one_start)
+        experiment = pinned(experiment, match.start)
         if match.run and match.finished and not has_work_left(experiment, match.run):
             view.note(f"{match.run} has already finished. Raise its limits for more trials; --fresh runs it again.")
             sweep = match.run
@@ -49,7 +46,7 @@ def submit_sweep(experiment: Experiment, view: View, *, fresh: bool = False) -> 
                 view.warn(caution)
             at_once = experiment.sweep.max_concurrent_trials if experiment.sweep else None
             with open_cluster(in_process=False) as cluster, with_enough_nodes(experiment, cluster, view, at_once or 1):
-                sweep = match.run or create_run(experiment, identity, start, **goal_of(experiment))
+                sweep = match.run or create_run(experiment, match.identity, match.start, **goal_of(experiment))
                 _conduct(experiment, sweep, planner, cluster, view, stop)
         result = sweep_result(sweep)
         return replace(result, sample=sample_or_warning(experiment, sweep, view))
