@@ -162,12 +162,10 @@ def _meant_key(key: Key) -> str | None:
     name, parent = str(key.path[-1]), key.path[:-1]
     if name in ADVICE:
         return "parallel.micro_batch_size"
-    if name == "num_workers" and parent == ("data",):
-        return "data.workers"
     if parent[:1] == ("sweep",):
         return OUR_SWEEP_KEY.get(name) or _sibling(key)
-    if name in OUR_KEY:
-        return OUR_KEY[name]
+    if renamed := OUR_KEY.get(dotted(key.path)) or OUR_KEY.get(name):
+        return renamed
     known = {dotted(other.path): other for other in all_keys()}
     if "." in name and name in known:
         return name
@@ -193,10 +191,12 @@ def _mend_unknown(key: Key, meant: str | None) -> str:
         return ADVICE[name]
     if key.section is Pretrained and name in Llama.model_fields:
         return "A pretrained model brings its own sizes. Remove this."
-    if meant == name:
+    if meant == name and "." in name:
         return f"In a file, nest it: `{meant.replace('.', ': {', 1)}: ...}}`."
     if issubclass(key.section, UserCode) and not (meant or "").startswith(f"{parent}.{name[:2]}"):
         return f"Arguments of your own code go under `{parent}.args`."
+    if meant == name:
+        return "It belongs at the top level."
     if meant:
         return f"Did you mean `{meant}`?"
     typed = f" of type `{type_name(key.section)}`" if "type" in key.section.model_fields else ""
