@@ -35,6 +35,7 @@ class RemoteJob:
     def __init__(self, api: JobsApi, receipt: Receipt) -> None:
         self._api, self.receipt = api, receipt
         self._shown = 0
+        self._end: tuple[JobState, str] | None = None
 
     def state(self) -> JobState:
         return self._api.state(self.receipt.job)
@@ -48,8 +49,8 @@ class RemoteJob:
         last_answer = time.monotonic()
         while True:
             try:
-                is_last_look, output = self.state().has_ended or not follow, self._api.output(self.receipt.job)
-                last_answer = time.monotonic()
+                state, output = self._look()
+                is_last_look, last_answer = state.has_ended or not follow, time.monotonic()
             except Unreachable as error:
                 if not follow or time.monotonic() - last_answer > _OUTAGE_S:
                     raise Mishap(f"{error}\nThe job may well go on. `raytrain logs -f` follows it again.") from None
@@ -63,7 +64,7 @@ class RemoteJob:
 
     def outcome(self) -> Outcome:
         """Once it has ended."""
-        output, state = self._api.output(self.receipt.job), self.state()
+        state, output = self._look()
         if told := [line for line in output.split("\n") if line.startswith(END)]:
             return Outcome(**json.loads(told[-1].removeprefix(END)))
         if state.status == "STOPPED":
@@ -74,6 +75,12 @@ class RemoteJob:
         report = "\n".join(state.message.strip().splitlines()[-_LINES_OF_A_CRASH:])
         mend = "Each node needs raytrain's dependencies, and must be able to install those of remote.pip."
         return Outcome(1, error=f"The job could not start. {mend} Ray says:\n{report}")
+
+    def _look(self) -> tuple[JobState, str]:
+        """The state comes first, so that the output of a job which has ended is whole. That is fetched only once."""
+        state, output = self._end or (self.state(), self._api.output(self.receipt.job))
+        self._end = (state, output) if state.has_ended else None
+        return state, output
 
 
 def latest_job(api: JobsApi, named: str) -> RemoteJob:
