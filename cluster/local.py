@@ -61,7 +61,7 @@ def start(state: Path, nodes: int, cpus: int, port: int) -> None:
             stop(state)
             sys.exit(f"The cluster did not start. See {state / 'log'}.")
         time.sleep(0.2)
-    print(f"The cluster is at http://127.0.0.1:{port}. To use them: . {shlex.quote(str(state / 'env'))}")
+    print(f"The cluster is at http://127.0.0.1:{port}. To use it: . {shlex.quote(str(state / 'env'))}")
 
 
 def hold(state: Path, nodes: int, cpus: int, port: int) -> None:

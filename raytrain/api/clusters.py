@@ -10,7 +10,6 @@ from raytrain.config.sweep.variants import without_sweep
 from raytrain.launch.connection import jobs_address
 from raytrain.launch.doctor.findings import Finding
 from raytrain.launch.remote.sending import CURVES_LOST, loses_its_curves
-from raytrain.launch.view import View
 from raytrain.terminal.findings import show_conclusion, show_finding
 from raytrain.terminal.messages import MessageView
 from raytrain.terminal.output import Output
@@ -24,13 +23,11 @@ def doctor(experiment: Experiment, *, address: str | None = None, quiet: bool = 
         return remote.doctor(experiment, address, quiet=quiet)
     from raytrain.launch.doctor.rounds import make_rounds  # imports torch
 
-    output, findings = Output(sys.stdout), list[Finding]()
-    for finding in make_rounds(_single(experiment), View() if quiet else MessageView(output)):
-        if not quiet:
-            show_finding(finding, findings, output)
+    output, findings = Output(sys.stdout, quiet=quiet), list[Finding]()
+    for finding in make_rounds(_single(experiment), MessageView(output)):
+        show_finding(finding, findings, output)
         findings.append(finding)
-    if not quiet:
-        show_conclusion(findings, output)
+    show_conclusion(findings, output)
     return {"ok": all(one.verdict != "failed" for one in findings), "findings": [asdict(one) for one in findings]}
 
 

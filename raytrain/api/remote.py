@@ -2,8 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar
 
@@ -91,13 +90,8 @@ def result_of(document: dict[str, Any]) -> Result:
     return made(SweepResult, document | {"trials": trials, "best": best and made(Trial, best)})
 
 
-@contextmanager
-def _view(quiet: bool) -> Iterator[View]:
-    if quiet:
-        yield View()
-        return
-    with closing(TerminalView(Output(sys.stdout), live=True)) as view:
-        yield view
+def _view(quiet: bool) -> closing[TerminalView]:
+    return closing(TerminalView(Output(sys.stdout, quiet=quiet), live=True))
 
 
 def _send(

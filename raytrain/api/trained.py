@@ -12,7 +12,7 @@ from typing import Any
 
 from raytrain.core.errors import InputError
 from raytrain.core.quiet import environment, quiet_environment
-from raytrain.core.storage import Location
+from raytrain.core.storage import DEFAULT_STORAGE, Location
 from raytrain.data.tokenizing import Means, Progress
 from raytrain.models.generation import Sampling
 from raytrain.runs.folder import RunFolder
@@ -31,7 +31,7 @@ def evaluate(
     *overrides: str,
     data: str | Sequence[str] = (),
     checkpoint: str | int | None = None,
-    storage: str = "runs",
+    storage: str = DEFAULT_STORAGE,
     progress: Progress = Means.progress,
 ) -> dict[str, Any]:
     """Measure the run's validation data, or all of the files in `data`. The result has its `metrics`."""
@@ -52,7 +52,7 @@ def generate(
     top_p: float | None = None,
     seed: int = 0,
     checkpoint: str | int | None = None,
-    storage: str = "runs",
+    storage: str = DEFAULT_STORAGE,
 ) -> Iterator[str]:
     """The text that follows the prompt, or after `chat` data answers it, piece by piece."""
     sampling = Sampling(temperature, top_k, top_p, seed)
@@ -68,7 +68,7 @@ def export(
     overwrite: bool = False,
     register: str | None = None,
     checkpoint: str | int | None = None,
-    storage: str = "runs",
+    storage: str = DEFAULT_STORAGE,
 ) -> dict[str, Any]:
     """Write the model as a Hugging Face folder, as a peft adapter, or as plain safetensors if it is your own."""
     if "://" in os.fspath(folder):

@@ -11,9 +11,9 @@ from raytrain.config.plan import DataSummary
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.sweep.variants import without_sweep
 from raytrain.core.errors import InputError
+from raytrain.core.text import counted
 from raytrain.core.usercode import working_in
 from raytrain.launch.connection import jobs_address
-from raytrain.launch.view import View
 from raytrain.runs.folder import Result
 from raytrain.runs.receipts import discard_receipt
 from raytrain.runs.start import starting_from
@@ -62,19 +62,16 @@ def submit(
     if detach:
         raise InputError("--detach needs a cluster to leave the run to. Add --address, or use nohup on this machine.")
     discard_receipt(experiment.name)
+    output = Output(sys.stdout, quiet=quiet)
     if experiment.sweep and not debug:
-        return _submit_sweep(experiment, fresh=fresh, quiet=quiet)
+        return _submit_sweep(experiment, output, fresh=fresh)
 
     since = time.monotonic()
     from raytrain.launch import submit as launch  # imports torch
 
-    output = Output(sys.stdout)
     if experiment.sweep:
         # Under the sweep's own name this run would become the latest, and hide the sweep from commands.
-        experiment = _one_of(experiment, output, quiet).model_copy(update={"name": f"{experiment.name[:94]}-debug"})
-    if quiet:
-        return launch.submit(experiment, View(), fresh=fresh, in_process=debug, since=since)
-
+        experiment = _single(experiment, output).model_copy(update={"name": f"{experiment.name[:94]}-debug"})
     with closing(TerminalView(output, live=not debug)) as view:  # a live bar would draw over the debugger's prompt
         result = launch.submit(experiment, view, fresh=fresh, in_process=debug, since=since)
     _show(result, result_rows(result, experiment), output)
@@ -95,12 +92,8 @@ def verify(experiment: Experiment, *, steps: int = 3, quiet: bool = False) -> "V
     """Take an experiment's first steps on its layout and in one plain process, and return how far they differ."""
     from raytrain.launch import verify as launch  # imports torch
 
-    output = Output(sys.stdout)
-    if experiment.sweep:
-        experiment = _one_of(experiment, output, quiet)
-    if quiet:
-        return launch.verify(experiment, View(), steps)
-    verdict = launch.verify(experiment, TerminalView(output, live=False), steps)
+    output = Output(sys.stdout, quiet=quiet)
+    verdict = launch.verify(_single(experiment, output), TerminalView(output, live=False), steps)
     show_verdict(verdict, output)
     return verdict
 
@@ -124,19 +117,21 @@ def plan(
     from raytrain.tools.dry_run import run_dry
     from raytrain.tools.forecast import forecast
 
-    output = Output(sys.stdout)
-    experiment = _one_of(experiment, output, quiet) if experiment.sweep else experiment
+    output = Output(sys.stdout, quiet=quiet)
+    experiment = _single(experiment, output)
+    if gpus and experiment.scaling.stated_count not in (None, gpus):
+        output.line(f"This plans for {counted(gpus, 'GPU')}. To submit it so, set scaling.num_workers to that or auto.")
+        scaling = experiment.scaling.model_copy(update={"num_workers": "auto"})
+        experiment = experiment.model_copy(update={"scaling": scaling})
     resources = Description(gpu, gpus, gpus_per_node, gpu_memory_gib).resources(experiment)
-    found, planner = forecast(experiment, resources, Means((View() if quiet else MessageView(output)).progress))
-    if not quiet:
-        show_forecast(found, output)
+    found, planner = forecast(experiment, resources, Means(MessageView(output).progress))
+    show_forecast(found, output)
     if dry_run:
         assert planner.blueprint
         with working_in(experiment.working_dir):
             runs = run_dry(found.plan, planner.blueprint, planner.example(found.plan.micro_batch_size))
         found = replace(found, dry_run=runs)
-        if not quiet:
-            show_dry_run(runs, output)
+        show_dry_run(runs, output)
     return found.document()
 
 
@@ -144,19 +139,15 @@ def prepared_data(experiment: Experiment) -> tuple[Experiment, DataSummary]:
     from raytrain.launch.preparation import prepared  # imports torch
 
     output = Output(sys.stdout)
-    experiment = _one_of(experiment, output, quiet=False) if experiment.sweep else experiment
-    with prepared(experiment, TerminalView(output, live=False)) as (experiment, data, _):
+    with prepared(_single(experiment, output), TerminalView(output, live=False)) as (experiment, data, _):
         for caution in data.cautions:
             output.warning(experiment.redact(caution))
         return experiment, data
 
 
-def _submit_sweep(experiment: Experiment, *, fresh: bool, quiet: bool) -> SweepResult:
+def _submit_sweep(experiment: Experiment, output: Output, *, fresh: bool) -> SweepResult:
     from raytrain.launch.sweep.submit import submit_sweep  # imports torch
 
-    if quiet:
-        return submit_sweep(experiment, View(), fresh=fresh)
-    output = Output(sys.stdout)
     with closing(SweepView(output)) as view:
         result = submit_sweep(experiment, view, fresh=fresh)
     show_trials(result, output, most=TRIALS_SHOWN)
@@ -164,10 +155,11 @@ def _submit_sweep(experiment: Experiment, *, fresh: bool, quiet: bool) -> SweepR
     return result
 
 
-def _one_of(sweep: Experiment, output: Output, quiet: bool) -> Experiment:
-    if not quiet:
-        output.line("This takes one experiment, without the sweep. `sweep=null` and overrides choose its values.")
-    return without_sweep(sweep)
+def _single(experiment: Experiment, output: Output) -> Experiment:
+    if not experiment.sweep:
+        return experiment
+    output.line("This takes one experiment, without the sweep. `sweep=null` and overrides choose its values.")
+    return without_sweep(experiment)
 
 
 def _show(result: Result, rows: Rows, output: Output) -> None:

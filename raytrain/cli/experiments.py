@@ -54,7 +54,7 @@ def submit(
 def plan(
     arguments: Files,
     gpu: Annotated[str | None, typer.Option(metavar="KIND", help="Plan for such GPUs: H100, A100, L4...")] = None,
-    gpus: Annotated[int | None, typer.Option(help="How many. Default: scaling.num_workers, or one node's.")] = None,
+    gpus: Annotated[int | None, typer.Option(help="How many, in place of scaling.num_workers.")] = None,
     gpus_per_node: Annotated[int | None, typer.Option(help="Default: 8.")] = None,
     gpu_memory: Annotated[float | None, typer.Option(metavar="GIB", help="If it is not the usual amount.")] = None,
     network: Annotated[float | None, typer.Option(metavar="GBIT", help="A node's rate: scaling.network_gbit.")] = None,

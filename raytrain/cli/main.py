@@ -31,7 +31,8 @@ for command in (
     trained.export,
     experiments.schema,
 ):
-    app.command("eval" if command is trained.evaluate else None)(command)
+    summary = (command.__doc__ or "").partition("\n")[0]  # unless it is given, it is cut to the line's width
+    app.command("eval" if command is trained.evaluate else None, short_help=summary)(command)
 for hidden in (clusters.drive, clusters.vacate):
     app.command(hidden=True)(hidden)
 
@@ -54,4 +55,4 @@ def main() -> None:
     try:
         app(prog_name="raytrain")
     finally:
-        garbage.collect_as_usual(keep_existing=True)  # or the interpreter would take seconds to exit
+        garbage.before_exit()

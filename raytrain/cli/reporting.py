@@ -17,9 +17,7 @@ from raytrain.runs.folder import Result
 from raytrain.runs.sweeps.trials import SweepResult
 from raytrain.terminal.output import Output
 
-Files = Annotated[
-    list[str], typer.Argument(metavar="FILE... [key=value...]", help="Files merge left to right; overrides win.")
-]
+Files = Annotated[list[str], typer.Argument(metavar="FILE|key=value", help="Files merge left to right; overrides win.")]
 Address = Annotated[
     str | None, typer.Option(metavar="URL", help="A Ray cluster's dashboard, such as http://127.0.0.1:8265.")
 ]

@@ -11,27 +11,26 @@ from raytrain.cli.jobs import job_of
 from raytrain.cli.reporting import Address, Json, reporting
 from raytrain.core.errors import InputError
 from raytrain.core.secrets import mask_credentials
-from raytrain.core.storage import Location
+from raytrain.core.storage import DEFAULT_STORAGE, Location
 from raytrain.core.text import counted
 from raytrain.runs import watching
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.lookup import all_runs, locate_run
 from raytrain.runs.overview import details_of, row_of
-from raytrain.runs.receipts import DEFAULT_STORAGE
 from raytrain.runs.sweeps.trials import sweep_result
 from raytrain.runs.sync import sync_trackers
 from raytrain.terminal.output import Output
 from raytrain.terminal.runs import show_details, show_rows
 from raytrain.terminal.trials import show_sweep, show_trials, write_csv
 
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A name for its latest run, name/number, or a run's path.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A name for its latest run or job, name/number, or a path.")]
 Storage = Annotated[str, typer.Option(help="The folder or URI that holds the runs.")]
 StorageOrJobs = Annotated[
     str | None, typer.Option(help="The folder or URI that holds the runs. Default: a job's own, or else `runs`.")
 ]
 
 
-def runs(storage: Storage = "runs", as_json: Json = False) -> None:
+def runs(storage: Storage = DEFAULT_STORAGE, as_json: Json = False) -> None:
     """List the runs, oldest first.
 
     Example: raytrain runs --storage /shared/runs
@@ -64,7 +63,7 @@ def status(run: Run, storage: StorageOrJobs = None, address: Address = None, as_
 
 def trials(
     run: Run,
-    storage: Storage = "runs",
+    storage: Storage = DEFAULT_STORAGE,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print comma-separated values.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -139,9 +138,9 @@ def stop(
 def sync(
     run: Run,
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[tracking.key=value...]", help="Other trackers than the run's own.")
+        list[str] | None, typer.Argument(metavar="tracking.key=value", help="Other trackers than the run's own.")
     ] = None,
-    storage: Storage = "runs",
+    storage: Storage = DEFAULT_STORAGE,
     as_json: Json = False,
 ) -> None:
     """Send a run's trackers what they lack.
@@ -163,7 +162,7 @@ def sync(
 
 
 def ui(
-    storage: Storage = "runs",
+    storage: Storage = DEFAULT_STORAGE,
     tracking_uri: Annotated[str | None, typer.Option(help="Default: MLFLOW_TRACKING_URI, else the storage's.")] = None,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000,
     browser: Annotated[bool, typer.Option(help="Open a browser, if there is a screen.")] = True,

@@ -9,6 +9,7 @@ import typer
 import raytrain
 from raytrain.cli.reporting import Json, reporting
 from raytrain.cli.runs import Run, Storage
+from raytrain.core.storage import DEFAULT_STORAGE
 from raytrain.core.text import counted
 from raytrain.terminal.data import progress
 from raytrain.terminal.output import Output, aligned
@@ -20,11 +21,11 @@ _KINDS = {"hugging_face": "a Hugging Face model", "adapter": "a peft adapter", "
 def evaluate(
     run: Run,
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[key=value...]", help="Of data, loss, eval or performance.")
+        list[str] | None, typer.Argument(metavar="key=value", help="Of data, loss, eval or performance.")
     ] = None,
     data: Annotated[list[str] | None, typer.Option(metavar="PATH", help="Other files, to be measured whole.")] = None,
     checkpoint: Checkpoint = None,
-    storage: Storage = "runs",
+    storage: Storage = DEFAULT_STORAGE,
     as_json: Json = False,
 ) -> None:
     """Measure a checkpoint on the run's validation data, or on other data.
@@ -60,7 +61,7 @@ def generate(
     top_p: Annotated[float | None, typer.Option(help="Draw from the likeliest that add up to this chance.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Decides the draws.")] = 0,
     checkpoint: Checkpoint = None,
-    storage: Storage = "runs",
+    storage: Storage = DEFAULT_STORAGE,
     as_json: Json = False,
 ) -> None:
     """Print what a trained model writes, as it writes it.
@@ -87,10 +88,10 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that DIR holds.")] = False,
     register: Annotated[str | None, typer.Option(metavar="NAME", help="Also add it to MLflow's registry.")] = None,
     checkpoint: Checkpoint = None,
-    storage: Storage = "runs",
+    storage: Storage = DEFAULT_STORAGE,
     as_json: Json = False,
 ) -> None:
-    """Write a trained model for transformers or vLLM, and check that it computes the same.
+    """Write a trained model as a Hugging Face folder, and check that it computes the same.
 
     Example: raytrain export finetune my-model --checkpoint best --dtype bf16
     """
@@ -109,10 +110,10 @@ def export(
         output.labelled(
             "Exported", f"{result['run']} at step {result['step']:,}, as {_KINDS[result['kind']]} in {dtype}"
         )
-        output.labelled(
-            "Checked",
-            "its tensors read back equal" if difference is None else f"its logits are within {difference:.1e}",
-        )
+        if difference is None:
+            output.labelled("Checked", "its tensors read back equal")
+        else:
+            output.labelled("Checked", f"its logits differ from the run's by {difference:.1e} at most")
         output.labelled("Folder", result["path"])
         if result["registered"]:
             output.labelled("MLflow", result["registered"])

@@ -1,6 +1,7 @@
 """Python's collector of cycles. Importing torch and Ray makes a million objects, which it goes over again and again."""
 
 import gc
+import sys
 
 _USUAL = (700, 10, 10)
 
@@ -15,3 +16,8 @@ def collect_as_usual(*, keep_existing: bool) -> None:
     if keep_existing:
         gc.freeze()
     gc.set_threshold(*_USUAL)
+
+
+def before_exit() -> None:
+    """Spare the interpreter seconds of collecting, unless Triton is loaded: it prints a page about what is left."""
+    collect_as_usual(keep_existing="triton" not in sys.modules)

@@ -16,6 +16,7 @@ from raytrain.core.errors import InputError
 from raytrain.core.retrying import RetryingReader, SpoolingWriter, retrying
 from raytrain.core.secrets import mask_credentials
 
+DEFAULT_STORAGE = "runs"
 _BLOCK_BYTES, _LAG_S = 4 << 20, 5
 _FLAT = ("s3", "gcs")
 """File systems of pyarrow's that have no real folders."""

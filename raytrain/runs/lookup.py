@@ -6,10 +6,10 @@ from pathlib import Path
 
 from raytrain.core.errors import InputError
 from raytrain.core.secrets import mask_credentials
-from raytrain.core.storage import Location
+from raytrain.core.storage import DEFAULT_STORAGE, Location
 from raytrain.core.text import did_you_mean, listed
 from raytrain.runs.folder import TRIALS, RunFolder
-from raytrain.runs.receipts import DEFAULT_STORAGE, receipt_for
+from raytrain.runs.receipts import receipt_for
 
 
 def locate_run(named: str, storage: Location) -> RunFolder:

@@ -8,10 +8,8 @@ from raytrain.config.interpolation import Interpolator
 from raytrain.config.problems import Problem
 from raytrain.config.tree import Node, Origin
 from raytrain.core.errors import InputError
-from raytrain.core.storage import Location
+from raytrain.core.storage import DEFAULT_STORAGE, Location
 from raytrain.runs.documents import encode, read_document
-
-DEFAULT_STORAGE = "runs"
 
 
 @dataclass(frozen=True)

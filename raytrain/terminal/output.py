@@ -32,8 +32,9 @@ class _Console(Console):
 class Output:
     """Never reads its text as markup or as escape codes, and never wraps it, so that paths can be copied."""
 
-    def __init__(self, stream: IO[str]) -> None:
-        self.console = _Console(file=stream, soft_wrap=True, highlight=False)
+    def __init__(self, stream: IO[str], *, quiet: bool = False) -> None:
+        live = False if quiet else None
+        self.console = _Console(file=stream, soft_wrap=True, highlight=False, quiet=quiet, force_interactive=live)
 
     def line(self, text: str = "", style: str = "") -> None:
         self.console.print(Text(printable(text), style))

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 from raytrain.core.storage import Location
 from raytrain.core.text import counted
+from raytrain.runs.folder import TRIALS
 from raytrain.runs.overview import Details, Failure, Row
 from raytrain.terminal.curve import curve
 from raytrain.terminal.output import Output, aligned
@@ -60,6 +61,8 @@ def show_details(details: Details, output: Output) -> None:
         output.labelled("Error", _failure(failures[0]))
         if failures[-1].message != failures[0].message:
             output.labelled("Latest", _failure(failures[-1]))
+    if result.status in ("stopped", "failed") and details.checkpoints and f"/{TRIALS}/" not in result.run:
+        output.labelled("Resume", f"Submitting the same file again goes on after step {details.checkpoints[-1]:,}.")
 
 
 def _cells(row: Row) -> list[str]:

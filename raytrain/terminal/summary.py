@@ -9,7 +9,7 @@ from raytrain.config.layout import Layout
 from raytrain.config.plan import Plan
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.model import HuggingFace
-from raytrain.core.storage import Location
+from raytrain.core.storage import DEFAULT_STORAGE, Location
 from raytrain.core.text import counted
 from raytrain.runs.folder import Result
 from raytrain.runs.trackers.mlflow import default_tracking_uri, tracking_uri
@@ -48,7 +48,8 @@ def plan_rows(plan: Plan) -> Rows:
     if start := plan.start:
         yield "From", f"{start.run} at step {start.step:,}{', its weights only' * start.weights_only}"
 
-    device = workers.device_name if workers.gpu else f"CPU, {counted(workers.threads, 'thread')} each"
+    each = " each" * (degrees.workers > 1)
+    device = workers.device_name if workers.gpu else f"CPU, {counted(workers.threads, 'thread')}{each}"
     layout = describe_layout(plan.layout, batch, is_traced=bool(plan.pipeline and plan.pipeline.opaque is not None))
     yield "Layout", f"{counted(degrees.workers, 'worker')} ({device}): {layout}"
     stages = plan.pipeline.stages if plan.pipeline else ()
@@ -108,7 +109,7 @@ def _how_to_open(stated_uri: str | None, storage: str) -> str:
     uri, folder = tracking_uri(stated_uri, Location(storage)), Location(storage).local
     if uri.startswith(("http://", "https://")):
         return uri
-    if uri == tracking_uri(None, Location("runs")):
+    if uri == tracking_uri(None, Location(DEFAULT_STORAGE)):
         return "raytrain ui"
     if folder and uri == default_tracking_uri(Location(storage)):
         return shlex.join(["raytrain", "ui", "--storage", str(folder)])

@@ -134,10 +134,8 @@ def show_sweep(result: SweepResult, error: str | None, output: Output) -> None:
 
 
 def sweep_rows(result: SweepResult, experiment: Experiment | None = None) -> Rows:
-    yield (
-        result.status.capitalize(),
-        f"{result.run}, {len(result.trials):,} of {counted(result.planned_trials, 'trial')}",
-    )
+    done = sum(trial.is_settled for trial in result.trials)
+    yield result.status.capitalize(), f"{result.run}, {done:,} of {counted(result.planned_trials, 'trial')} done"
     if best := result.best:
         yield "Best", f"trial {best.number}, {result.metric} {_value(best)} at step {best.step:,}"
         yield "", shlex.join(["raytrain", "submit", f"{result.path}/best.yaml"])

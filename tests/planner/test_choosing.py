@@ -106,6 +106,13 @@ def test_auto_uses_more_workers_than_samples():
     assert plan(preset("gpt2", "parallel=auto", "train.global_batch_size=2", "scaling.num_workers=8"))["workers"] == 8
 
 
+@pytest.mark.parametrize("stated", [2, 512])
+def test_the_gpus_asked_for_take_the_place_of_the_files_workers(stated):
+    task = preset("gpt2", "parallel=auto", f"scaling.num_workers={stated}", "train.global_batch_size=512")
+    found = plan(task, gpus=64)
+    assert (found["workers"], found["warnings"]) == (64, [])
+
+
 def test_the_microbatch_shrinks_to_fit():
     roomy, tight = (plan(preset("gpt2-medium"), gpus=1, gpu_memory_gib=size) for size in (80, 12))
     assert roomy["fits"]

@@ -90,7 +90,7 @@ def test_with_the_end_token_as_padding_an_answer_ends_and_prompts_have_the_ids_o
     prompt = prompt_tokens(Trained.of(outcome.run, "latest"), Prompt("red?"))
     assert (prompt, prompt.count(257)) == (row[: len(prompt)], 1)
     assert raytrain_command("generate", "experiment", "--prompt", "green", "--temperature", "0").stdout == "grass\n"
-    assert "within" in raytrain_command("export", "experiment", "out", "--dtype", "bf16").stdout
+    assert "its logits differ" in raytrain_command("export", "experiment", "out", "--dtype", "bf16").stdout
     assert {tensor.dtype for tensor in load_file("out/model.safetensors").values()} == {torch.bfloat16}
     found = without_raytrain("red?", "out")["out"]
     assert (found["text"], found["tokens"]) == ("fire", 5)

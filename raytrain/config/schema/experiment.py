@@ -35,6 +35,7 @@ from raytrain.config.schema.sweep import Sweep
 from raytrain.config.shipping import as_at_home
 from raytrain.config.tree import KeyPath, Node, escaped
 from raytrain.core.secrets import masked, redact
+from raytrain.core.storage import DEFAULT_STORAGE
 
 LEARNING_KEYS = ("seed", "model", "data", "loss", "optimizer", "lr_scheduler", "train")
 Name = Annotated[
@@ -105,7 +106,7 @@ class Experiment(Section):
     """Your own hooks into the training loop."""
     tracking: Tracking = Field(default_factory=Tracking)
     """Where the metrics are mirrored."""
-    storage: Annotated[Text, RelativeToFile] = Field(default_factory=lambda: str(Path("runs").absolute()))
+    storage: Annotated[Text, RelativeToFile] = Field(default_factory=lambda: str(Path(DEFAULT_STORAGE).absolute()))
     """The folder or URI that holds the runs. Default: `runs` in the current folder."""
     working_dir: Annotated[Text, RelativeToFile] = Field(default_factory=lambda: str(Path.cwd()))
     """Where your own code runs, and finds its modules and the paths under `args`. Default: the first file's folder."""
