@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-combinations test-machines lint docs bench bench-all chaos
+.PHONY: demo test test-quick test-long test-combinations test-machines lint docs picture bench bench-all chaos
 
 demo: .venv/.installed
 	$(BIN)/raytrain submit experiments/quickstart.yaml
 
+# By default the files with the fewest tests come last, and those are Ray's, the slowest.
 test: .venv/.installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-quick: .venv/.installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/config tests/data tests/planner/test_planning.py \
 		tests/runs/test_runs.py tests/cli/test_run_commands.py tests/engine/test_schedules.py tests/tools/test_verify.py $(ARGS)
+
+test-long: .venv/.installed
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m long tests/launch $(ARGS)
 
 test-combinations: .venv/.installed
 	$(BIN)/pytest -m '' tests/combinations $(ARGS)
@@ -28,6 +32,9 @@ lint: .venv/.installed
 docs: .venv/.installed
 	$(BIN)/raytrain schema --markdown > docs/keys.md
 	$(BIN)/python -m tests.combinations.table
+
+picture: .venv/.installed
+	$(BIN)/python -m benchmarks.picture
 
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks.throughput $(ARGS)

@@ -14,8 +14,6 @@ WORKLOADS = Path(__file__).parent / "workloads"
 RESULTS = Path(__file__).parent / "results"
 TIMEOUT_S = 1200
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check would leave CUDA unusable after a fork
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["torch._inductor.compile_fx", "transformers.trainer", "raytrain.launch.submit"])
 
 
 def python(*arguments: object) -> str:
@@ -28,8 +26,11 @@ def python(*arguments: object) -> str:
 
 def forked(module: object, *arguments: object) -> str:
     """Like `python -m`, in a process that has its imports behind it."""
+    forks = multiprocessing.get_context("forkserver")
+    # Not on import: a process has one such list, and the tests have their own.
+    forks.set_forkserver_preload(["torch._inductor.compile_fx", "transformers.trainer", "raytrain.launch.submit"])
     with tempfile.TemporaryDirectory() as folder:
-        process = _FORKS.Process(target=_run_module, args=(folder, *map(str, (module, *arguments))))
+        process = forks.Process(target=_run_module, args=(folder, *map(str, (module, *arguments))))
         process.start()
         process.join(TIMEOUT_S)
         process.kill()

@@ -1,17 +1,21 @@
+import compileall
 import functools
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
+import raytrain
 from raytrain.core.quiet import loopback_interface, quiet_environment
 
 pytest.register_assert_rewrite("tests.support")
 
-_WAS_OFFLINE = os.environ.get("HF_HUB_OFFLINE", "0")
+# Kept in the environment, since xdist's processes inherit what the next line sets.
+_WAS_OFFLINE = os.environ.setdefault("HF_HUB_WAS_OFFLINE", os.environ.get("HF_HUB_OFFLINE", "0"))
 os.environ.update(quiet_environment(), GLOO_SOCKET_IFNAME=loopback_interface(), HF_HUB_OFFLINE="1")
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray reads it on import, which some tests do before any cluster
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "RAYTRAIN_JOB_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT"):
@@ -50,6 +54,11 @@ def from_the_hub():
         return name
 
     return fetch
+
+
+def pytest_sessionstart():
+    """Under PYTHONDONTWRITEBYTECODE, each of the suite's thousand processes would compile the package again."""
+    compileall.compile_dir(Path(raytrain.__file__).parent, quiet=2)
 
 
 def pytest_runtest_setup(item):

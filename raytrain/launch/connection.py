@@ -20,7 +20,7 @@ from raytrain.core.signals import keeping_handler
 
 _LONGEST_TEMP_FOLDER = 20  # Ray's sockets lie deep within it, and their paths may have 103 characters
 # Nothing reads Ray's own metrics, and whatever Ray's processes do is taken from the workers.
-_LEAN = {
+LEAN = {
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_event_stats": "0",
@@ -52,7 +52,7 @@ def local_cluster(cpus: int, gpus: int = 0) -> Iterator[Path]:
     scratch = Path(tempfile.mkdtemp(prefix="raytrain-", dir=None if short_enough else "/tmp"))
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        variables = quiet_environment(cluster_home=scratch / "home") | _LEAN
+        variables = quiet_environment(cluster_home=scratch / "home") | LEAN
         # `pip install --user` puts packages under the real $HOME.
         daemons_only = {"HOME": variables.pop("HOME"), "PYTHONUSERBASE": site.getuserbase()}
         stack.callback(reread_authentication)

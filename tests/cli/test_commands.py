@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import urllib.request
@@ -17,6 +16,7 @@ from raytrain.cli.main import app
 from tests.support.command import COMMAND, raytrain_command, still_running, submit
 from tests.support.experiments import own, regression, write
 from tests.support.ranks import outcome_of
+from tests.support.services import free_port
 
 
 def test_init_writes_a_valid_file_and_overwrites_none():
@@ -71,9 +71,7 @@ def test_a_longer_file_prints_the_command_that_goes_on_from_the_shorter_run():
 
 def test_ui_serves_the_runs_and_ends_with_its_command():
     run_id = submit(write(tracking={}), "--debug")["mlflow_run_id"]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     with subprocess.Popen(
         [*COMMAND, "ui", "--port", str(port), "--no-browser"], stdout=subprocess.PIPE, text=True
     ) as ui:

@@ -3,17 +3,19 @@
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
 from raytrain.core.quiet import quiet_environment
+from raytrain.launch.connection import LEAN
 from tests.support.command import raytrain_command, still_running, submitting
 from tests.support.experiments import ROOT, experiment, own, write
 from tests.support.ranks import outcome_of, train_on_ranks
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.long]
 
 SETTINGS = ["train.max_steps=400", "optimizer.lr=0.01", "checkpoint.every=5", "data.shuffle=true"]
 
@@ -22,7 +24,7 @@ SETTINGS = ["train.max_steps=400", "optimizer.lr=0.01", "checkpoint.every=5", "d
 def order(monkeypatch):
     """Gives orders to a cluster that has a head without CPUs."""
     with tempfile.TemporaryDirectory(prefix="rt-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
-        for name, value in quiet_environment(cluster_home=Path(scratch, "home")).items():
+        for name, value in quiet_environment(cluster_home=Path(scratch, "home")).items() | LEAN.items():
             monkeypatch.setenv(name, value)
         monkeypatch.setenv("RAY_TMPDIR", scratch)
         command = [sys.executable, ROOT / "tests/support/nodes.py"]
@@ -34,6 +36,10 @@ def order(monkeypatch):
 
             monkeypatch.setenv("RAY_ADDRESS", give("address"))
             yield give
+            family = psutil.Process(cluster.pid).children(recursive=True)
+        for process in family:  # a controller may outlive its node
+            with suppress(psutil.Error):
+                process.kill()
 
 
 def in_training(driver, attempt):

@@ -26,7 +26,7 @@ from tests.support.services import (
     s3_server,
 )
 
-pytestmark = [pytest.mark.ray, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.ray, pytest.mark.long, pytest.mark.timeout(900)]
 
 TOKEN = "dummy-user-token"
 TEXT = {"model": {"layers": 2, "hidden": 32}, "data": {"path": "corpus.txt", "tokenizer": "char", "seq_len": 16}}

@@ -18,7 +18,7 @@ from tests.support.command import TIMEOUT_S, raytrain_command, still_running, su
 from tests.support.experiments import ROOT, own, write
 from tests.support.ranks import outcome_of, train_on_ranks
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.long]
 
 # Unlike random tokens, these points can be learned, so a better rate gives a lower validation loss.
 TASK = {

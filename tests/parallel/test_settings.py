@@ -30,21 +30,20 @@ def test_recomputation_matches_compiled_and_traced(mode):
 def test_recomputation_keeps_less_and_selective_repeats_no_product():
     block, x = initial_model(experiment()).blocks[0], torch.randn(2, 17, 32, requires_grad=True)
 
-    def cost(forward):
-        kept = []
-        with FlopCounterMode(display=False) as counter:
-            with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
-                output = forward(x)
-            output.sum().backward()
-        return sum(kept), counter.get_total_flops()
+    def kept(forward):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+            forward(x)
+        return sum(sizes)
 
-    plain, selective, full = (
-        cost(block.forward),
-        cost(recomputing(block, "selective")),
-        cost(recomputing(block, "full")),
-    )
-    assert full[0] == x.numel() < plain[0]
-    assert plain[1] == selective[1] < full[1]
+    def flops(forward):
+        with FlopCounterMode(display=False) as counter:
+            forward(x).sum().backward()
+        return counter.get_total_flops()
+
+    plain, selective, full = block.forward, recomputing(block, "selective"), recomputing(block, "full")
+    assert kept(full) == x.numel() < kept(plain)
+    assert flops(plain) == flops(selective) < flops(full)
 
 
 def optimizer_has_its_own_weights(training):

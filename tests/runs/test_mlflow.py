@@ -12,6 +12,7 @@ from raytrain.runs.trackers.mlflow_ui import serving
 from tests.support.command import raytrain_command, wait_until
 from tests.support.experiments import experiment
 from tests.support.recording import attempt, record
+from tests.support.services import free_port
 
 
 def test_one_mlflow_run_mirrors_all_attempts(tmp_path):
@@ -79,9 +80,7 @@ def test_a_step_that_only_a_later_attempt_reports_arrives_too():
 
 
 def test_a_real_server_that_goes_away_gets_each_point_once_later(tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = free_port()
     database, uri = f"sqlite:///{tmp_path}/server.db", f"http://127.0.0.1:{port}"
     MlflowClient(database).search_experiments()
     task = experiment(tracking={"mlflow": {"tracking_uri": uri}})

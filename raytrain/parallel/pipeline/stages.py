@@ -41,13 +41,21 @@ class StageModule(nn.Module):
             for tensor in received:
                 tensor.data.zero_()  # the trial's inputs are uninitialised, and some may serve as indices
         number = self.number or 0
-        # Copies, since what was received is a leaf in a buffer that is used again, and the model may work in place.
         with self._setting(self.microbatches[number]):
-            output = self._run(self.index, [tensor.clone() for tensor in received], self.microbatches[number])
+            output = self._run(self.index, [_taken_in(tensor) for tensor in received], self.microbatches[number])
         if self.is_last:
             return self.score(number, output)
         self.sent_shapes = [list(tensor.shape) for tensor in output]
         return tuple(tensor.contiguous() for tensor in output)
+
+
+def _taken_in(received: Tensor) -> Tensor:
+    """A copy, since what was received is a leaf in a buffer that is used again, and the model may work in place."""
+    copy = received.clone()
+    if copy.requires_grad:
+        # torch 2.16 gives the buffer for a gradient the strides of the trial's, and gloo fills only contiguous ones.
+        copy.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
+    return copy
 
 
 def stage_runner(blueprint: Blueprint, pipeline: Pipeline, device: torch.device) -> Run:
