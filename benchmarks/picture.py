@@ -13,7 +13,7 @@ from rich.text import Text
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = ["submit quickstart.yaml parallel.pipeline=2 sample=null logging.every=20", "status quickstart"]
-WIDTH = 116
+WIDTH = 122
 
 
 def main() -> None:
@@ -29,7 +29,8 @@ def main() -> None:
             for line in printed.replace(f"{folder}/", "").splitlines():
                 if not re.match(r"step \d+/\d+  loss|starting \d+ worker", line):  # a terminal has these in the bar
                     console.print(Text.from_ansi(line))
-    picture = console.export_svg(title="", unique_id="run")
+    # Some viewers would drop the spaces with which the curve's lines begin.
+    picture = console.export_svg(title="", unique_id="run").replace("<svg ", '<svg xml:space="preserve" ', 1)
     # Rich would have each reader's browser fetch a font.
     (ROOT / "docs/run.svg").write_text(re.sub(r"@font-face \{.*?\}\s*", "", picture, flags=re.DOTALL))
 
