@@ -9,7 +9,7 @@ from pathlib import Path
 from raytrain.config.loader import blaming, refusal
 from raytrain.config.plan import DataSummary
 from raytrain.config.rules import Conflict
-from raytrain.config.schema.data import ChatData, Files, SyntheticData, TokenData, UserData
+from raytrain.config.schema.data import ChatData, Files, Sequences, SyntheticData, TokenData, UserData
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.model import HuggingFace
 from raytrain.config.tree import flatten
@@ -45,7 +45,6 @@ def prepare_data(experiment: Experiment, means: Means | None = None) -> DataSumm
 
     if isinstance(config, SyntheticData):
         mean = longest = (config.seq_len + (config.min_seq_len or config.seq_len)) // 2
-        data = replace(data, vocab_size=config.vocab_size)
     elif isinstance(config, UserData):
         data = replace(data, fingerprint=_user_fingerprint(config, source, Location(experiment.storage)))
     elif lengths := [part.lengths() for part in source.train if isinstance(part, Conversations)]:
@@ -55,6 +54,7 @@ def prepare_data(experiment: Experiment, means: Means | None = None) -> DataSumm
         longest = min(int(max(one.max() for one in lengths)), config.seq_len)
     return replace(
         data,
+        vocab_size=data.vocab_size or (config.vocab_size if isinstance(config, Sequences) else None),
         train_samples=batches.train_samples,
         val_samples=batches.val_samples,
         tokens_per_sample=mean,

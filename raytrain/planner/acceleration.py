@@ -10,6 +10,7 @@ from raytrain.config.loader import refusal
 from raytrain.config.plan import DataSummary, TensorSplit
 from raytrain.config.rules import Conflict
 from raytrain.config.schema.base import UserCode
+from raytrain.config.schema.data import Sequences
 from raytrain.config.schema.experiment import Experiment
 from raytrain.core import devices
 from raytrain.core.module_tensors import is_within
@@ -122,7 +123,7 @@ class Accelerator:
         )
         if wanted is False or any(self._against_graphs(layout)):
             return False
-        has_one_shape = not isinstance(experiment.data, UserCode) and data.longest_sample == data.tokens_per_sample
+        has_one_shape = isinstance(experiment.data, Sequences) and data.longest_sample == data.tokens_per_sample
         pays = self.step_seconds / microbatches < _LAUNCH_BOUND_S and microbatches <= _MOST_MICROBATCHES_RECORDED
         return wanted is True or (has_one_shape and pays)
 

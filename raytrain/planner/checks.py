@@ -9,6 +9,7 @@ from raytrain.config.loader import blaming, check, refusal
 from raytrain.config.plan import DataSummary
 from raytrain.config.rules import Conflict, workable_counts
 from raytrain.config.schema.base import UserCode
+from raytrain.config.schema.data import Sequences
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.learning import CrossEntropy
 from raytrain.config.schema.model import Transformer
@@ -53,7 +54,7 @@ def check_pretrained(experiment: Experiment, data: DataSummary, sizes: Transform
 
 def check_against_model(experiment: Experiment, data: DataSummary, blueprint: Blueprint) -> None:
     task = blueprint.description.get("task")
-    if task and task.endswith("classification") and not isinstance(experiment.data, UserCode):
+    if task and task.endswith("classification") and isinstance(experiment.data, Sequences):
         message = "a classifier needs a label for each sample. Give it your own dataset, as `type: file.py:name`."
         raise refusal(experiment, Conflict(("data.type", "model.task"), message))
     _check_length(experiment, blueprint.description.get("max_length"))
@@ -64,7 +65,7 @@ def check_against_model(experiment: Experiment, data: DataSummary, blueprint: Bl
 
 
 def _check_length(experiment: Experiment, most: int | None) -> None:
-    if most and getattr(experiment.data, "seq_len", 0) > most:
+    if most and isinstance(experiment.data, Sequences) and experiment.data.seq_len > most:
         raise refusal(experiment, Conflict(("data.seq_len",), f"the model reads at most {most:,} tokens. Lower this."))
 
 

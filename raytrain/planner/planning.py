@@ -12,7 +12,7 @@ from raytrain.config.loader import blaming, check, refusal
 from raytrain.config.plan import DataSummary, Pipeline, Plan, Start, TensorSplit, Workers
 from raytrain.config.rules import Conflict
 from raytrain.config.schema.base import Section, UserCode
-from raytrain.config.schema.data import ChatData, SyntheticData
+from raytrain.config.schema.data import ChatData, Sequences, SyntheticData
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.model import Pretrained
 from raytrain.config.schema.running import Parallel, Performance, Precision
@@ -215,7 +215,7 @@ def _circumstances(experiment: Experiment, workers: int, per_node: int, hardware
 
 def _description(experiment: Experiment, data: DataSummary, blueprint: Blueprint | None) -> dict[str, Any]:
     own = dict(blueprint.description) if blueprint else {}
-    is_language_model = own["task"] in ("causal", "seq2seq") if own else not isinstance(experiment.data, UserCode)
+    is_language_model = own["task"] in ("causal", "seq2seq") if own else isinstance(experiment.data, Sequences)
     length = own.get("max_length") or getattr(experiment.data, "seq_len", data.longest_sample)
     return own | {
         "max_length": length,

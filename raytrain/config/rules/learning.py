@@ -2,8 +2,8 @@
 
 from raytrain.config.layout import divisors
 from raytrain.config.rules.base import Conflict, Conflicts, Rules, near
-from raytrain.config.schema.base import Section, UserCode
-from raytrain.config.schema.data import Files, SyntheticData, TextData
+from raytrain.config.schema.base import Section
+from raytrain.config.schema.data import Files, Sequences, TextData
 from raytrain.config.schema.learning import Decay, Descent, Train, WarmUp, Wsd, in_steps
 from raytrain.config.schema.model import HuggingFace, Llama, Transformer
 from raytrain.config.schema.running import Eval, Sample
@@ -50,12 +50,11 @@ def heads_divide_the_width(model: Section) -> Conflicts:
 def model_can_read_the_data(model: Section, data: Section) -> Conflicts:
     if not isinstance(model, Transformer):
         return
-    if isinstance(data, UserCode):
+    if not isinstance(data, Sequences):
         for key in ("vocab_size", "max_seq_len"):
             if getattr(model, key) is None:
                 yield Conflict((f"model.{key}",), "your own dataset does not tell raytrain this size. Set it.")
         return
-    assert isinstance(data, Files | SyntheticData)
     if model.max_seq_len and model.max_seq_len < data.seq_len:
         yield Conflict(
             ("model.max_seq_len", "data.seq_len"), f"is less than data.seq_len ({data.seq_len}). Raise or remove it."

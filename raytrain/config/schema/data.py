@@ -35,6 +35,15 @@ class Loading(Section):
     """A function that makes one batch from a list of samples. Default: stack them."""
 
 
+class Sequences(Loading):
+    """Token ids, for a language model, which takes its sizes from them."""
+
+    vocab_size: Size | None = None
+    """Number of different tokens."""
+    seq_len: Size = 128
+    """Tokens in a sample, at most."""
+
+
 class Origin(Section):
     path: Paths = None
     """Files, folders, glob patterns or storage URIs."""
@@ -61,15 +70,13 @@ class Part(Origin):
     """Its share of the samples, relative to the other parts'."""
 
 
-class Files(Loading, Origin):
+class Files(Sequences, Origin):
     mix: Annotated[list[Part], Field(min_length=1, max_length=256)] | None = None
     """In place of `path`: several sources, each drawn from by its weight."""
     tokenizer: Annotated[Text, RelativeToFile] = "auto"
     """`byte`, `char`, `bpe` to train one, or a Hugging Face id or folder. `auto`: a pretrained model's, else `byte`."""
     vocab_size: Size | None = None
     """Of a `bpe` to train (default 8,192), or of ready tokens (default: the tokenizer's, else up to the largest id)."""
-    seq_len: Size = 128
-    """Tokens in a sample, at most."""
     val_fraction: Fraction = 0.1
     """The share that is held out of a source that names no validation data."""
     on_bad_row: Literal["stop", "skip"] = "stop"
@@ -111,7 +118,7 @@ class TokenData(Files):
     """The type of the numbers in a `.bin` file."""
 
 
-class SyntheticData(Loading):
+class SyntheticData(Sequences):
     """Random tokens, for benchmarks and smoke tests."""
 
     type: Literal["synthetic"] = "synthetic"

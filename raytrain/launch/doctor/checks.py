@@ -143,7 +143,7 @@ def _data(experiment: Experiment, is_driver: bool) -> Iterator[str]:
     if isinstance(data, Files):
         yield f"{in_bytes(_room_for(cache_folder(storage)))} free for tokens"
     elif not isinstance(data, UserData):
-        yield "synthetic"
+        yield data.type
     if pretrained := getattr(experiment.model, "pretrained", None):
         Repository(pretrained, getattr(experiment.model, "revision", None)).config()
         yield f"{pretrained} is at hand"
