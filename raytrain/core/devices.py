@@ -9,8 +9,8 @@ import resource
 import shutil
 import sys
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -133,6 +133,16 @@ def choose_attention_kernel(device: torch.device, precision: str, length: int) -
     unfused = is_slow and 0 < length <= _LONGEST_UNFUSED_ATTENTION
     torch.backends.cuda.enable_flash_sdp(not unfused)  # these two govern the CPU's kernels as well
     torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(unfused)
+
+
+@contextmanager
+def attention_kernel(device: torch.device, precision: str, length: int) -> Iterator[None]:
+    """The kernel that a run would choose, in a process that goes on to other things."""
+    choose_attention_kernel(device, precision, length)
+    try:
+        yield
+    finally:
+        choose_attention_kernel(device, "fp32", 0)
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:

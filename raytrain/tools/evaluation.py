@@ -89,7 +89,8 @@ def _measure(
         for number in range(batches.val_batches):
             for microbatch in batches.val(number).to(device).split(attempt["choices"]["parallel.micro_batch_size"]):
                 adapted = blueprint.adapt(microbatch)
-                with running(device, precision, head, adapted):
+                length = microbatch.tokens() // microbatch.size
+                with running(device, precision, head, adapted), devices.attention_kernel(device, precision, length):
                     output = blueprint.module(*adapted.args, **adapted.kwargs)
                 measures.add(output, microbatch.target)
             on_done(1)

@@ -166,6 +166,14 @@ def test_eval_gives_the_recorded_metrics_of_any_checkpoint_and_reads_other_data(
     assert "Use latest, best, 2, 4 or 5" in raytrain_command("eval", "experiment", "--checkpoint", "3", status=2).stderr
 
 
+def test_eval_rounds_as_a_bf16_run_did():
+    task = on_text(*OVERFIT, "performance.precision=bf16", "working_dir=..", model={"type": "gpt", "hidden": 32})
+    outcome = train_on_ranks(task)
+    measured = raytrain.evaluate("experiment")["metrics"]["val/loss"]
+    assert measured == pytest.approx(outcome.series("val/loss")[-1], rel=1e-6)
+    assert torch.backends.cuda.flash_sdp_enabled()  # the caller's process is left as it was
+
+
 def test_a_users_model_is_exported_as_its_state_without_the_optimizers_and_can_be_registered(monkeypatch):
     outcome, asked, read = (
         train_on_ranks(regression("parallel={data: 2, shard: true}", tracking={})),

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -33,7 +32,7 @@ def dissect(blueprint: Blueprint, styles: Mapping[str, str], batch: Batch, preci
         fakes.running(),
         torch.enable_grad(),
         devices.autocast(_CPU, precision),
-        _kernels(gpu, precision, batch.tokens() // batch.size),
+        _AsOnGpu() if gpu else devices.attention_kernel(_CPU, precision, batch.tokens() // batch.size),
         meter.measuring(),
     ):
         output = twin(*args, **kwargs)
@@ -138,16 +137,6 @@ def _likeness(block: nn.Module, arguments: Any) -> str:
         return (value.shape, value.dtype, value.requires_grad) if isinstance(value, Tensor) else type(value)
 
     return str((type(block), [outline(weight) for weight in block.parameters()], map_leaves(outline, arguments)))
-
-
-@contextmanager
-def _kernels(gpu: bool, precision: str, length: int) -> Iterator[None]:
-    devices.choose_attention_kernel(_CPU, "fp32" if gpu else precision, length)
-    try:
-        with _AsOnGpu() if gpu else nullcontext():
-            yield
-    finally:
-        devices.choose_attention_kernel(_CPU, "fp32", 0)
 
 
 class _AsOnGpu(TorchFunctionMode):
