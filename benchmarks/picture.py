@@ -13,7 +13,7 @@ from rich.text import Text
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = ["submit quickstart.yaml parallel.pipeline=2 sample=null logging.every=20", "status quickstart"]
-WIDTH = 122
+WIDTH = 126
 
 
 def main() -> None:
