@@ -12,7 +12,7 @@ from torch import Size, Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from raytrain.config.schema.base import Section, UserCode
-from raytrain.config.schema.data import ChatData
+from raytrain.config.schema.data import ChatData, Sequences
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.model import BuiltIn, HuggingFace, Llama, Pretrained, Transformer
 from raytrain.core import usercode
@@ -69,10 +69,8 @@ def _freeze(module: nn.Module, patterns: list[str]) -> None:
 
 
 def _built_in(config: BuiltIn, experiment: Experiment, data_vocab_size: int | None) -> Blueprint:
-    vocab_size, length = (
-        config.vocab_size or data_vocab_size,
-        config.max_seq_len or getattr(experiment.data, "seq_len", 0),
-    )
+    vocab_size = config.vocab_size or data_vocab_size
+    length = config.max_seq_len or (experiment.data.seq_len if isinstance(experiment.data, Sequences) else None)
     assert vocab_size and length
     if isinstance(config, Llama) and (config.pad_token_id or 0) >= vocab_size:
         raise InputError(f"its pad_token_id lies past the vocabulary of {vocab_size:,}. Lower or remove it.")

@@ -54,7 +54,9 @@ _OF_BASE_MODELS = {
 
 def tensor_plan_of(module: Any) -> dict[str, str]:
     """Empty if none is known. A guess could compute something else, since models may read their layers' weights."""
-    if module.tp_plan or not (plan := _OF_BASE_MODELS.get(module.config.model_type)):
-        return {pattern: _THEIR_STYLES.get(style, style) for pattern, style in (module.tp_plan or {}).items()}
+    if module.tp_plan:
+        return {pattern: _THEIR_STYLES.get(style, style) for pattern, style in module.tp_plan.items()}
+    if not (plan := _OF_BASE_MODELS.get(module.config.model_type)):
+        return {}
     prefix = "" if module.base_model is module else f"{module.base_model_prefix}."
     return {prefix + pattern: style for pattern, style in plan.items()} | {"lm_head": "column_gather"}

@@ -216,9 +216,9 @@ def _circumstances(experiment: Experiment, workers: int, per_node: int, hardware
 def _description(experiment: Experiment, data: DataSummary, blueprint: Blueprint | None) -> dict[str, Any]:
     own = dict(blueprint.description) if blueprint else {}
     is_language_model = own["task"] in ("causal", "seq2seq") if own else isinstance(experiment.data, Sequences)
-    length = own.get("max_length") or getattr(experiment.data, "seq_len", data.longest_sample)
+    longest = experiment.data.seq_len if isinstance(experiment.data, Sequences) else data.longest_sample
     return own | {
-        "max_length": length,
+        "max_length": own.get("max_length") or longest,
         "is_language_model": is_language_model,
         "is_chat": isinstance(experiment.data, ChatData),
     }
