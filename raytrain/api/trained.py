@@ -9,6 +9,7 @@ Overrides of `parallel` or `scaling` spread the model over workers.
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -45,7 +46,9 @@ def evaluate(
     keys = _keys_of(overrides, ("data", "loss", "eval", "performance", *_LAYOUT))
     with environment(quiet_environment()):
         trained = TrainedModel.of(*_located(run, checkpoint, storage), evaluation.SECTIONS, overrides).on_base(base)
-        measure = _on_workers().measure if _has_layout(keys) else evaluation.in_this_process
+        measure: evaluation.Measure = evaluation.in_this_process
+        if _has_layout(keys) or trained.experiment.data.needs_loss or not trained.experiment.loss.is_supervised:
+            measure = partial(_on_workers().measure, in_process=not _has_layout(keys))
         return asdict(evaluation.evaluate(trained, paths, keys, Means(progress), measure))
 
 

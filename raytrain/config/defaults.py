@@ -28,7 +28,7 @@ A changed default needs a line here, and so does a new key whose default is not 
 """
 
 RATE = "optimizer.lr"
-RATE_FOLLOWS = ("model.lora", "model.pretrained", "model.type", "optimizer.type", "start_from")
+RATE_FOLLOWS = ("model.lora", "model.pretrained", "model.type", "optimizer.type", "loss.type", "start_from")
 
 
 def default_keys(experiment: Experiment) -> dict[str, Any]:
@@ -70,7 +70,8 @@ def with_default_rate(experiment: Experiment, rate: float | None = None) -> Expe
         return experiment
     # SGD's steps scale with the gradient, and at a fine-tune's rate would hardly move the weights.
     kind = "training from scratch" if isinstance(experiment.optimizer, Sgd) else kind_of_run(experiment)
-    return _with_default(experiment, undotted(RATE), DEFAULT_RATES[kind] if rate is None else rate)
+    usual = experiment.loss.default_rates.get(kind, DEFAULT_RATES[kind])
+    return _with_default(experiment, undotted(RATE), usual if rate is None else rate)
 
 
 def has_default_rate(experiment: Experiment) -> bool:

@@ -50,9 +50,9 @@ def key_at(path: KeyPath, values: Any) -> Key | None:
         elif section and isinstance(values, dict):
             key = Key(path[: depth + 1], section)
             values = values.get(part)
-            section = _select(sections_of(key.field) if key.field else [], values)
         else:
             break
+        section = _select(sections_of(key.field) if key and key.field else [], values)
     return key
 
 

@@ -163,3 +163,9 @@ def microbatch_need(schedule: Schedule, pipeline: int, microbatches: int) -> str
 def divisors(number: int) -> list[int]:
     small = [candidate for candidate in range(1, math.isqrt(number) + 1) if number % candidate == 0]
     return sorted({*small, *(number // divisor for divisor in small)})
+
+
+def splittable_length(data: object, loss: object) -> int:
+    """The sequence length, if context parallelism may split the sequences, and otherwise 0."""
+    may_split = getattr(loss, "is_supervised", True) and not getattr(data, "task", None)
+    return (getattr(data, "sequence_length", None) or 0) if may_split else 0

@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+from pydantic import ValidationError
 
 from raytrain.config import yaml12
 from raytrain.config.interpolation import Interpolator
@@ -16,6 +18,7 @@ from raytrain.config.paths import anchor_paths
 from raytrain.config.problems import ExperimentError, Problem
 from raytrain.config.resolving import locate, resolve
 from raytrain.config.rules import Conflict, conflicts
+from raytrain.config.schema.evaluation import Eval
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.running import Tracking
 from raytrain.config.sweep.reading import read_sweep
@@ -44,7 +47,9 @@ def load(path: str | os.PathLike[str], *overrides: str | os.PathLike[str]) -> Ex
     defaults = {"name": Node(files[0].stem.lstrip(".")[:100], origin), "working_dir": Node(".", origin)}
     written = Node(defaults | tree.value, origin)
     is_sweep = (sweep := written.find(("sweep",))) and sweep.value is not None
-    experiment = read_sweep(written, problems) if is_sweep else resolve(written).valid_experiment(problems)
+    experiment = (
+        read_sweep(_ranked_by_monitor(written), problems) if is_sweep else resolve(written).valid_experiment(problems)
+    )
     experiment._source = replace(experiment.source, arguments=tuple(arguments))
     return experiment
 
@@ -110,3 +115,16 @@ def blaming(experiment: Experiment, key: str) -> Iterator[None]:
 
 def _is_override(argument: str) -> bool:
     return re.match(r"[^=/]*=", argument) is not None and not is_file(Path(argument))
+
+
+def _ranked_by_monitor(written: Node) -> Node:
+    """A sweep that names no metric takes `eval.monitor`, and with it which way that is better."""
+    values, sweep = written.plain(), written.closest(("sweep",))
+    with suppress(ValidationError, AttributeError):  # the file's own errors follow
+        monitor = Eval.model_validate(values.get("eval", {})).monitor_under(values.get("loss", {}).get("type"))
+        if isinstance(sweep.value, dict) and monitor.metric != "val/loss":
+            is_the_same = values["sweep"].get("metric", monitor.metric) == monitor.metric
+            defaults = {"metric": monitor.metric, "mode": monitor.mode or "auto"} if is_the_same else {}
+            given = {key: Node(value, sweep.origin) for key, value in defaults.items()}
+            return written.with_children(written.children() | {"sweep": sweep.with_children(given | sweep.children())})
+    return written

@@ -43,7 +43,7 @@ def anchor_paths(tree: Node) -> Node:
 
 def _names_a_path(path: KeyPath, written: str, folder: Path) -> bool:
     match path:
-        case (*_, "type" | "collate") if path[:2] != ("model", "config"):
+        case (*_, "type" | "collate" | "transform") if path[:2] != ("model", "config"):
             return code_file(written) is not None
         case (*_, "tracking_uri"):
             return written.startswith("sqlite:///")
@@ -58,13 +58,13 @@ def _names_a_path(path: KeyPath, written: str, folder: Path) -> bool:
             return False
         case ("model", "config", _, *_):
             return False
-        case ("model", *_) | ("data", *_, "tokenizer" | "dataset"):  # otherwise a Hugging Face id
+        case ("model", *_) | ("loss", _) | ("data", *_, "tokenizer" | "dataset"):  # otherwise a Hugging Face id
             return written.startswith((".", "/", "~")) or os.path.exists(folder / written)  # noqa: PTH110
     return True
 
 
 def missing_code(tree: Node) -> Iterator[Conflict]:
-    for path, node in _path_leaves(tree, named=("type", "collate")):
+    for path, node in _path_leaves(tree, named=("type", "collate", "transform")):
         file = code_file(node.value) if isinstance(node.value, str) else None
         if file and not is_file(file):
             message = f"there is no file {node.template or file}. A path is relative to the file that names it."

@@ -1,6 +1,6 @@
 """An experiment with every `auto` resolved: all that a worker needs to know."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from raytrain.config.estimate import Estimate
@@ -38,6 +38,15 @@ class DataSummary:
     """Changes when the content does that the validation samples are taken from."""
     watched: tuple[tuple[str, str], ...] = ()
     """The files that a user's dataset reads, each with its digest."""
+    tokenizer_entry: str | None = None
+    """The tokenizer's entry in the cache, which unlike its folder every worker can reach."""
+    is_chat: bool = False
+    """Whether a chat template wrote the samples."""
+    head: dict[str, Any] = field(default_factory=dict)
+    """What the data decides of the model's configuration: the labels, and the token that pads."""
+    class_weights: tuple[float, ...] = ()
+    processor_configs: dict[str, Any] = field(default_factory=dict)
+    """How images are prepared, by the name of the file that says so."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +89,16 @@ class OutputLayer:
     name: str
     scale: float = 1.0
     cap: float | None = None
+
+
+@dataclass(frozen=True)
+class FrozenLayout:
+    """How a teacher or a reference model is cut. It lies on the same mesh as the trained one."""
+
+    parameters: int
+    tensor: TensorSplit | None
+    pipeline: Pipeline | None
+    head: OutputLayer | None
 
 
 @dataclass(frozen=True)
@@ -154,6 +173,7 @@ class Plan:
     """What builds the same model again with neither the data nor the pretrained model at hand."""
     start: Start | None = None
     dropout: bool = True
+    frozen: FrozenLayout | None = None
     scheduler_metric: str | None = None
     """The metric by which a sweep's scheduler may stop this run. A step that records it waits for its decision."""
 

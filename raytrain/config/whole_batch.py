@@ -12,7 +12,7 @@ _PER_MICROBATCH = "`train.batch_statistics: microbatch`"
 
 @dataclass(frozen=True)
 class BatchNeed:
-    """None of them allows gradient accumulation."""
+    """Only a loss on gathered outputs allows gradient accumulation, since their gradients can be cached."""
 
     reason: str
     waiver: str
@@ -26,7 +26,7 @@ class BatchNeed:
         degrees, microbatches = layout.degrees, layout.microbatches(global_batch_size)
         if axis := next((axis for axis in self.unsplit if getattr(degrees, axis) > 1), None):
             split, hint = f"parallel.{axis} is {getattr(degrees, axis)}", "Train on one worker"
-        elif microbatches > 1:
+        elif microbatches > 1 and not self.gathers_outputs:
             split = f"each worker takes {microbatches} microbatches"
             hint = f"Set parallel.micro_batch_size to {global_batch_size // degrees.data}"
             hint += " and use no pipeline" * (degrees.pipeline > 1)

@@ -28,6 +28,10 @@ class TransientError(RaytrainError):
     """A fault of the machines and not of the experiment, so a later submit may do better."""
 
 
+class UserFunctionError(RaytrainError):
+    """All ranks raise it alike, while the weights are those of a whole step. So that step can still be saved."""
+
+
 def user_traceback(error: BaseException) -> str:
     """Format an exception from the user's first frame on, or whole if their code played no part."""
     frames = traceback.extract_tb(error.__traceback__)

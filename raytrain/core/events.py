@@ -42,7 +42,7 @@ class CheckpointWritten:
 
 @dataclass(frozen=True)
 class Converged:
-    """The run is finished at this step, short of its last, since its validation loss no longer falls."""
+    """The run is finished at this step, short of its last, since what it monitors no longer improves."""
 
     step: int
 
@@ -85,6 +85,19 @@ class WholeBatch:
     """Whether the loss sees the outputs of all workers."""
 
 
+GENERATIONS, CONFUSION_MATRIX = "generations", "confusion-matrix"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Of an evaluation. It comes before that step's metrics."""
+
+    step: int
+    name: str
+    columns: list[str]
+    rows: list[list[Any]]
+
+
 @dataclass(frozen=True)
 class Generated:
     token: int
@@ -104,6 +117,7 @@ Event = (
     | TimeSpent
     | Profiled
     | WholeBatch
+    | Table
     | Generated
     | WarningEvent
 )

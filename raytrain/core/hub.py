@@ -134,6 +134,13 @@ class Repository:
         """How it prepares images, by the name of the file that says so."""
         return {name: self._json(name) for name in PROCESSOR_FILES if self._find_optional(name)}
 
+    def optional_json(self, name: str) -> Any:
+        """None if it has no such file."""
+        try:
+            return json.loads(file.read_bytes()) if (file := self._find_optional(name)) else None
+        except (ValueError, RecursionError):
+            raise InputError(f"{self.file(name)} is not JSON. Download or export the model again.") from None
+
     def stored_weights(self) -> dict[str, StoredWeight]:
         """By their names. Of a file that is not on this machine, only the header is fetched."""
         return {

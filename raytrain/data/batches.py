@@ -1,5 +1,6 @@
 """The global batch of a step, and one data-parallel rank's slice of it."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -33,7 +34,7 @@ class Batches:
         self._size = experiment.train.global_batch_size
         self._seed = experiment.seed
         self._collate = usercode.resolve(experiment.data.collate) if experiment.data.collate else source.collate
-        self.runs_user_code = experiment.data.is_user_code or experiment.data.collate is not None
+        self.runs_user_code = experiment.data.is_random or experiment.data.collate is not None
         sizes, self._overfit = [len(part) for part in source.train], experiment.train.overfit_samples
         self.train_samples = min(sum(sizes), self._overfit or sum(sizes))
         self.val_samples = min(len(source.val), experiment.eval.max_samples or len(source.val))
@@ -69,6 +70,12 @@ class Batches:
     def val(self, number: int) -> Batch:
         """The last batch may be short. If that leaves this rank nothing, it gets a stand-in that must not count."""
         return self._own_part("val", self._val_positions(number), self._source.val.__getitem__)
+
+    def first_val(self, count: int) -> Batch:
+        """The same on every rank."""
+        whole = copy.copy(self)
+        whole._rank, whole._ranks = 0, 1
+        return whole._slice("val", range(min(count, self.val_samples)), self._source.val.__getitem__)
 
     def val_share(self, number: int) -> tuple[int, int, int]:
         """How many samples of a validation batch this rank has, the most that any rank has, and how many there are."""
@@ -145,6 +152,8 @@ def _stack_field(values: Sequence[Any], *, outermost: bool = True) -> Any:
 
 
 def _as_batch(collated: Any, size: int) -> Batch:
+    if isinstance(collated, Batch):
+        return collated
     if isinstance(collated, Mapping):
         inputs = dict(collated)
         target = inputs.pop("labels", None)

@@ -33,7 +33,7 @@ class Buckets:
 
 def padded_to(batch: Batch, length: int) -> Batch:
     """Ids, masks and positions get zeros at the end, and labels are ignored there. A lesser length cuts them."""
-    rows = (batch.size, batch.tokens() // batch.size)
+    rows = (batch.row_count, batch.tokens() // batch.row_count)
     if length == rows[1]:
         return batch
 

@@ -1,8 +1,9 @@
 """An entry of the token cache: a source's tokens in memory-mapped shards."""
 
 import hashlib
+import json
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -18,10 +19,11 @@ from raytrain.data.shards import Sharded, ShardWriter
 from raytrain.storage.digests import read_checked, write_checked
 from raytrain.storage.location import Location
 
-FORMAT = 6
+FORMAT = 7
 SHARD_LENGTH = 1 << 28
 _DESCRIPTION = "corpus.json"
-_LONG_ROWS_NAMED = 20
+_LONG_ROWS_NAMED, _NOTES_AT_ONCE = 20, 4096
+_OF_NOTES = ("notes", "note_ends")
 
 
 @dataclass
@@ -59,6 +61,22 @@ class Corpus:
         self.tokens, self.trained, self._ends = (
             Sharded(entry, name, described) for name in ("tokens", "trained", "ends")
         )
+        self._notes, self._note_ends = (Sharded(entry, name, described) for name in _OF_NOTES)
+
+    def document(self, number: int) -> NDArray[Any]:
+        return self.tokens.read(int(self.ends[number - 1]) if number else 0, int(self.ends[number]))
+
+    def note(self, number: int) -> dict[str, Any]:
+        """What is known of a document besides its tokens, such as its label."""
+        start, stop = [0, *self._note_ends.read(max(number - 1, 0), number + 1).tolist()][-2:]
+        return json.loads(self._notes.read(start, stop).tobytes())
+
+    def notes(self) -> Iterator[dict[str, Any]]:
+        for first in range(0, len(self._note_ends), _NOTES_AT_ONCE):
+            ends = self._note_ends.read(max(first - 1, 0), first + _NOTES_AT_ONCE)
+            yield from map(
+                json.loads, self._notes.read(int(ends[0]) if first else 0, int(ends[-1])).tobytes().splitlines()
+            )
 
     @cached_property
     def ends(self) -> NDArray[np.int64]:
@@ -84,6 +102,7 @@ class CorpusWriter:
     def __init__(self, folder: Path, token_type: DTypeLike) -> None:
         self._folder, self.counts = folder, Counts()
         kinds: dict[str, DTypeLike] = {"tokens": token_type, "trained": np.bool_, "ends": np.int64}
+        kinds |= {"notes": np.uint8, "note_ends": np.int64}
         self._arrays = {name: ShardWriter(folder, name, kind, SHARD_LENGTH) for name, kind in kinds.items()}
 
     def add(self, tokens: NDArray[Any], ends: list[int], trained: NDArray[Any] | None = None) -> None:
@@ -95,6 +114,11 @@ class CorpusWriter:
         self.counts.tokens += len(tokens)
         self.counts.trained_tokens += len(tokens) if trained is None else int(trained.sum())
 
+    def add_notes(self, notes: Iterable[dict[str, Any]]) -> None:
+        lines = [f"{json.dumps(note)}\n".encode() for note in notes]
+        self._arrays["note_ends"].add(np.cumsum([len(line) for line in lines]) + self._arrays["notes"].length)
+        self._arrays["notes"].add(np.frombuffer(b"".join(lines), np.uint8))
+
     def close(self) -> None:
         for array in self._arrays.values():
             array.close()
@@ -104,7 +128,11 @@ class CorpusWriter:
             "arrays": {name: [array.dtype.str, array.length] for name, array in self._arrays.items()},
             "counts": redacted(asdict(self.counts)),  # they name files
             "fingerprint": hashlib.sha256(
-                b"".join(array.digest.digest() for array in self._arrays.values())
+                b"".join(
+                    array.digest.digest()
+                    for name, array in self._arrays.items()
+                    if array.length or name not in _OF_NOTES
+                )
             ).hexdigest(),
         }
         write_checked(Location(str(self._folder)) / _DESCRIPTION, described)

@@ -8,7 +8,7 @@ from itertools import combinations
 
 from raytrain.config.loader import blaming, refusal
 from raytrain.config.rules import Conflict
-from raytrain.config.schema.data import Files, MixPart
+from raytrain.config.schema.data import MixPart, Sources
 from raytrain.config.schema.experiment import Experiment
 from raytrain.core.errors import InputError
 from raytrain.core.text import counted
@@ -56,7 +56,7 @@ class Input:
 class Inputs:
     """Files are told apart by their content, so that no link to a validation file, or copy of it, is trained on."""
 
-    def __init__(self, experiment: Experiment, config: Files, cache: Cache, *, validation_only: bool) -> None:
+    def __init__(self, experiment: Experiment, config: Sources, cache: Cache, *, validation_only: bool) -> None:
         self._experiment, self._config, self._cache = experiment, config, cache
         self.warnings: list[str] = []
         validation = [self._validation(index, part) for index, part in enumerate(self._config.parts)]

@@ -1,6 +1,8 @@
 """Getting the data ready once, before any worker starts."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from raytrain.config.loader import blaming
 from raytrain.config.plan import DataSummary
@@ -42,12 +44,15 @@ def with_sizes(experiment: Experiment, data: DataSummary, source: SampleSource) 
 
 
 def prepare_validation(
-    experiment: Experiment, means: Means, tokenizer: Tokenizer | None, *, for_encoder_decoder: bool
+    experiment: Experiment, means: Means, tokenizer: Tokenizer | None, description: Mapping[str, Any]
 ) -> tuple[SampleSource, DataSummary]:
-    """For a trained model, with its tokenizer. Training files are read only where a part of them is held out."""
+    """With a trained model's tokenizer and labels. Training files are read only if a part of them is held out."""
     kind = kind_of(experiment)
     identify = kind.identifier()
-    data = kind.tokenize(means, tokenizer, for_encoder_decoder=for_encoder_decoder, validation_only=True)
+    data = kind.tokenize(
+        means, tokenizer, for_encoder_decoder=description.get("task") == "seq2seq", validation_only=True
+    )
+    data = replace(data, head=description.get("head", {}), processor_configs=description.get("preprocessing", {}))
     source = kind.open(data)
     return source, identify(data, source)
 

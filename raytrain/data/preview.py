@@ -38,7 +38,11 @@ def counts_of(data: DataSummary) -> dict[str, Any]:
         for key in ("documents", "tokens", "trained_tokens", "cut", "dropped", "unlearned", "skipped")
     }
     totals |= {key: [row for one in counts for row in one[key]] for key in ("faults", "cut_rows", "dropped_rows")}
-    return totals | {key: getattr(data, key) for key in ("train_samples", "val_samples", "vocab_size", "tokenizer")}
+    return (
+        totals
+        | {key: getattr(data, key) for key in ("train_samples", "val_samples", "vocab_size", "tokenizer")}
+        | {"labels": data.head.get("labels")}
+    )
 
 
 def preview(experiment: Experiment, data: DataSummary, count: int) -> Preview:
@@ -47,7 +51,7 @@ def preview(experiment: Experiment, data: DataSummary, count: int) -> Preview:
         source = kind.open(data)
         places = (divmod(position, size) for position in range(count))
         samples = kind.spans((Batches(source, experiment, row, size).train(step + 1) for step, row in places), data)
-    lengths = [corpus.lengths() for corpus in corpora_of(data.parts)]
+    lengths = [corpus.lengths() for corpus in corpora_of(data.parts) if data.vocab_size]
     return Preview(samples, _histogram(np.concatenate(lengths)) if lengths else [])
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from raytrain.data.corpus import Corpus
-from raytrain.tensors.batch import IGNORE
+from raytrain.data.text.records import Record
+from raytrain.tensors.batch import IGNORE, Batch
 
 Sample = dict[str, Tensor]
 _PADDED_TO_MULTIPLES_OF = 16
@@ -117,15 +119,45 @@ class Packs:
         return {key: _padded(key, row, self._length) for key, row in joined.items()}
 
 
+@dataclass(frozen=True)
+class Records:
+    corpus: Corpus
+    rows: NDArray[np.intp]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Record:
+        note, tokens = self.corpus.note(row := int(self.rows[index])), iter(self.corpus.document(row).tolist())
+        return Record([list(islice(tokens, length)) for length in note["lengths"]], note)
+
+
+def stacked(rows: Sequence[Sequence[int]], filler: int, most: int) -> Tensor:
+    """Padded on the right."""
+    length = min(-(-max(map(len, rows)) // _PADDED_TO_MULTIPLES_OF) * _PADDED_TO_MULTIPLES_OF, most)
+    return torch.tensor([[*row, *[filler] * (length - len(row))] for row in rows])
+
+
+def answers_batch(rows: Sequence[tuple[Sequence[int], int]], each: int, most: int, **extras: Any) -> Batch:
+    """Takes each row's tokens, and where its answer starts. `each` of them are a sample."""
+    inputs = {"input_ids": stacked([tokens[:-1] for tokens, _ in rows], 0, most)}
+    labels = stacked([[*[IGNORE] * (start - 1), *tokens[start:]] for tokens, start in rows], IGNORE, most)
+    return Batch(len(rows) // each, (), inputs, labels, rows_per_sample=each, extras=extras)
+
+
+def masked_inputs(rows: Sequence[Sequence[int]], pad: int, most: int) -> dict[str, Tensor]:
+    return {"input_ids": stacked(rows, pad, most), "attention_mask": stacked([[1] * len(row) for row in rows], 0, most)}
+
+
 def padded(samples: Sequence[Sample], most: int) -> Sample:
     """On the right, where a causal model needs no mask: no token sees what follows it."""
 
-    def stacked(key: str) -> Tensor:
+    def of_all(key: str) -> Tensor:
         longest = max(len(sample[key]) for sample in samples)
         length = min(-(-longest // _PADDED_TO_MULTIPLES_OF) * _PADDED_TO_MULTIPLES_OF, most)
         return torch.stack([_padded(key, sample[key], length) for sample in samples])
 
-    return {key: stacked(key) for key in samples[0]}
+    return {key: of_all(key) for key in samples[0]}
 
 
 def _padded(key: str, row: Tensor, length: int) -> Tensor:

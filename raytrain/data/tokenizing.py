@@ -81,11 +81,13 @@ class Tokenizing:
             trusts = isinstance(model, HuggingFace) and model.trust_remote_code
             return load_tokenizer(making.fetched(Repository(name, self._revision), trust_remote_code=trusts))
 
-    def stored(self, tokenizer: Tokenizer) -> Path:
+    def stored(self, tokenizer: Tokenizer) -> str:
+        """Its entry in the cache."""
+
         def write(draft: Path) -> None:
             write_tokenizer(tokenizer.files, Location(str(draft)))
 
-        return local_folder(self._cache.entry("tokenizers", digest_of(tokenizer.files), write))
+        return self._cache.entry("tokenizers", digest_of(tokenizer.files), write)
 
     def parts(self, corpus_of: Callable[[Input], str]) -> tuple[PreparedPart, ...]:
         def entry(one: Input) -> str:
@@ -158,6 +160,7 @@ class Tokenizing:
                 for where, fault in encoded.bad_rows:
                     reader.pass_over(where, fault)
                 counts.add_lost(encoded.cut, encoded.dropped, encoded.unlearned)
+                writer.add_notes(encoded.notes)
                 if encoded.tokens:
                     writer.add(
                         np.concatenate(encoded.tokens),

@@ -4,6 +4,7 @@ import logging
 from contextlib import closing
 
 from raytrain.config.plan import Plan
+from raytrain.core.errors import UserFunctionError
 from raytrain.core.events import DriverLink, Started
 from raytrain.engine.callbacks.compilation import CompileWatch
 from raytrain.engine.callbacks.early_stopping import EarlyStopping
@@ -29,7 +30,11 @@ log = logging.getLogger(__name__)
 def train(plan: Plan, run: RunFolder, link: DriverLink) -> TrainState:
     """Train from the run's last checkpoint to the plan's last step, or until told to stop. Every rank calls this."""
     training, experiment = set_up(plan, link, model_to_resume(plan, run)), plan.experiment
-    early_stopping = [EarlyStopping(stopping, plan.first_step)] if (stopping := experiment.train.early_stopping) else []
+    early_stopping = (
+        [EarlyStopping(stopping, experiment.monitor, plan.first_step)]
+        if (stopping := experiment.train.early_stopping)
+        else []
+    )
     stateful = [*early_stopping, *user_callbacks(experiment)]
     saver, compiler = Saver(training, run, stateful), CompileWatch(training, run)
     profiling = [Profiling(experiment.profile, run)] if experiment.profile else []
@@ -41,7 +46,11 @@ def train(plan: Plan, run: RunFolder, link: DriverLink) -> TrainState:
     training.link.send(Started(training.step))
     training.clock.start()
     with compiler.watching(), closing(saver):
-        _take_steps(training, callbacks)
+        try:
+            _take_steps(training, callbacks)
+        except UserFunctionError:
+            saver.save_last_whole_step(training)
+            raise
     return training
 
 

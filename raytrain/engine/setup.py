@@ -5,7 +5,6 @@ import threading
 from dataclasses import replace
 
 from raytrain.config.plan import Plan
-from raytrain.config.schema.base import UserCode
 from raytrain.core.errors import InputError
 from raytrain.core.events import DriverLink, Event, WholeBatch
 from raytrain.data.batches import Batches
@@ -16,7 +15,7 @@ from raytrain.data.sources import open_source
 from raytrain.engine.independence.needs import meeting, whole_batch_needs
 from raytrain.engine.model_checks import check_context, check_ignores_padding, check_trainable
 from raytrain.engine.objectives.model_loss import check_model_loss
-from raytrain.engine.objectives.objective import Objective
+from raytrain.engine.post_training.choosing import objective_for
 from raytrain.engine.step import Stepper
 from raytrain.engine.train_state import TrainState
 from raytrain.models.modes import set_training_mode
@@ -61,7 +60,8 @@ def set_up(plan: Plan, link: DriverLink, spec: ModelSpec) -> TrainState:
     if needs:
         plan = meeting(needs, plan)
         send_from_rank_0(WholeBatch(plan.micro_batch_size, gathers))
-    if not needs and _may_go_padding_free(plan, model):
+    objective = objective_for(plan, model, gathers=gathers)
+    if not needs and objective.takes_packed_rows and _may_go_padding_free(plan, model):
         log.info("packing each step's samples, so that no padding is computed")
         batches.padding_free = PaddingFree(plan.microbatches, is_for_pipeline=plan.pipeline is not None)
     if mesh.context.size > 1:
@@ -78,7 +78,7 @@ def set_up(plan: Plan, link: DriverLink, spec: ModelSpec) -> TrainState:
         plan=plan,
         parallel_model=model,
         loader=Loader(batches, device, plan.loader_processes),
-        stepper=Stepper(plan, model, Objective.of_parallel_model(plan, model, gathers=gathers), send_from_rank_0),
+        stepper=Stepper(plan, model, objective, send_from_rank_0),
         link=replace(link, send=send_from_rank_0),
         last_step=plan.steps,
     )
@@ -86,7 +86,6 @@ def set_up(plan: Plan, link: DriverLink, spec: ModelSpec) -> TrainState:
 
 def _may_go_padding_free(plan: Plan, model: ParallelModel) -> bool:
     experiment, performance = plan.experiment, plan.experiment.performance
-    needs_samples_as_rows = model.draws.needs_rows or isinstance(experiment.loss, UserCode)
     wants_few_shapes = performance.length_buckets or (plan.compile and performance.dynamic_shapes == "none")
     is_possible = experiment.data.is_padded and model.spec.has_document_attention
-    return is_possible and not needs_samples_as_rows and not wants_few_shapes
+    return is_possible and not model.draws.needs_rows and not wants_few_shapes

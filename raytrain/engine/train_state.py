@@ -42,6 +42,9 @@ class TrainState:
     stops: bool = False
     """Whether training ends after this step, short of the last."""
 
+    owes_evaluation: bool = False
+    """Whether this step's evaluation has begun, and not ended."""
+
     @property
     def mesh(self) -> Mesh:
         return self.parallel_model.mesh

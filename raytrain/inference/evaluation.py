@@ -33,7 +33,7 @@ from raytrain.parallel.mesh import ALONE
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.identity import is_same_content, validation_content
 from raytrain.tensors import devices
-from raytrain.tensors.batch import Batch
+from raytrain.tensors.batch import Batch, concatenated
 
 SECTIONS = ("data", "loss", "eval", "train", "performance")
 _SAMPLING = ("val_fraction", "val_tolerance", "packing", "shuffle", "collate", "workers", "prepare_on")
@@ -58,9 +58,7 @@ def evaluate(
     """On the run's own validation data, or on all of the files at `paths`. `keys` are those that were overridden."""
     experiment = _on(trained.experiment, paths) if paths else trained.experiment
     with working_in(experiment.working_dir):
-        source, data = prepare_validation(
-            experiment, means, trained.tokenizer, for_encoder_decoder=trained.description.get("task") == "seq2seq"
-        )
+        source, data = prepare_validation(experiment, means, trained.tokenizer, trained.description)
         if not paths and not any(_changes_content(key, experiment) for key in keys):
             _check_is_the_runs(trained.run, data)
         batches = Batches(source, experiment)
@@ -90,7 +88,7 @@ def precision_of(trained: TrainedModel, experiment: Experiment) -> Precision:
 
 def _changes_content(key: str, experiment: Experiment) -> bool:
     if key == "data.seq_len":
-        return experiment.data.has_conversations  # they are cut as they are tokenized
+        return experiment.data.ends_at_last_label or bool(experiment.data.task)  # they are cut as they are tokenized
     return key.partition(".")[0] == "data" and key.removeprefix("data.") not in _SAMPLING
 
 
@@ -132,16 +130,20 @@ def _measure(
         FusedHead(spec.module.get_submodule(layer), **trained.description.get("logit_changes", {})) if layer else None
     )
     size = attempt["choices"]["parallel.micro_batch_size"]
-    size = experiment.train.global_batch_size if attempt.get("gathers_outputs") else size
     draws = draws_for(spec, experiment, device)
     objective = Objective.of_whole_model(experiment, trained.description, head, draws, device)
     eval_metrics, discarded = EvalMetrics(objective), EvalMetrics(objective)
 
-    def score(metrics: EvalMetrics, microbatch: Batch) -> None:
-        adapted = spec.adapt(microbatch)
-        with running(device, precision, head, adapted), draws.running(adapted):
-            output = spec.module(*adapted.args, **adapted.kwargs)
-        metrics.update(output, microbatch)
+    def score(metrics: EvalMetrics, batch: Batch) -> None:
+        outputs = []
+        for microbatch in batch.split(size):
+            adapted = spec.adapt(microbatch)
+            with running(device, precision, head, adapted), draws.running(adapted):
+                outputs.append(spec.module(*adapted.args, **adapted.kwargs))
+            if not attempt.get("gathers_outputs"):
+                metrics.update(outputs.pop(), microbatch)
+        if outputs:
+            metrics.update(concatenated(outputs), batch)
 
     kernel = devices.attention_kernel(device, precision, longest)
     with progress as on_done, kernel, devices.tf32(device, experiment.performance.tf32):
@@ -150,8 +152,7 @@ def _measure(
         for number in range(batches.val_batches):
             batch = batches.val(number).to(device)  # this seeds the generators too
             seed_evaluation(experiment.seed, number, draws, device)
-            for microbatch in batch.split(size):
-                score(eval_metrics, microbatch)
+            score(eval_metrics, batch)
             on_done(1)
     return eval_metrics.compute(None)
 

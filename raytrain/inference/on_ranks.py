@@ -29,6 +29,7 @@ _LENGTHS_GROW_BY = 64
 def measure(trained: TrainedModel, plan: Plan, _run: RunFolder, link: DriverLink) -> None:
     state = _set_up(trained, plan, link)
     state.step = trained.checkpoint.step
+    state.stepper.objective.restore(trained.checkpoint.location, is_own=False)
     state.link.send(Metrics(state.step, evaluate(state)))
 
 

@@ -9,10 +9,11 @@ from torch import Size, Tensor, nn
 
 from raytrain.core.errors import InputError, RaytrainError
 from raytrain.engine.checkpoints.base_model import check_base, left_to_base
-from raytrain.engine.checkpoints.contents import MODEL, read_weights, stored_weights
+from raytrain.engine.checkpoints.contents import MODEL, stored_weights
 from raytrain.engine.checkpoints.outputs import recorded_output
 from raytrain.engine.checkpoints.tensor_files import metadata_of, read_tensors
 from raytrain.engine.objectives.losses import logits_of
+from raytrain.engine.shadow_weights import AVERAGE
 from raytrain.runs.checkpoints import CheckpointFolder
 from raytrain.storage.location import Location
 from raytrain.tensors import devices
@@ -36,10 +37,12 @@ def with_weights_of(spec: ModelSpec, checkpoint: CheckpointFolder) -> ModelSpec:
     own = {name: tensors[name] for name in tensors if name in kept and name not in of_base}
     if strangers := sorted(stored.keys() - own.keys()):
         raise InputError(f"The model no longer has `{strangers[0]}`, which {folder} holds. Restore its code.")
-    read_weights(folder, {name: Chunk.all_of(tensor) for name, tensor in own.items() if not tensor.is_meta})
+    metadata = metadata_of(folder)
+    real = {_stored_name(name, metadata): Chunk.all_of(tensor) for name, tensor in own.items() if not tensor.is_meta}
+    read_tensors(folder, real, metadata)
     if not spec.is_on_meta:
         return spec
-    values = partial(_value, spec, folder, metadata_of(folder), set(of_base))
+    values = partial(_value, spec, folder, metadata, set(of_base))
     return replace(spec.without_base_for(stored), initial_value=values)
 
 
@@ -80,8 +83,13 @@ class _StoredWeight:
     def __getitem__(self, part: tuple[slice, ...]) -> Tensor:
         values = torch.empty([one.stop - one.start for one in part])
         chunk = Chunk(values, tuple(one.start for one in part), self.shape)
-        read_tensors(self.folder, {MODEL + self.name: chunk}, self.metadata)
+        read_tensors(self.folder, {_stored_name(self.name, self.metadata): chunk}, self.metadata)
         return values
+
+
+def _stored_name(name: str, metadata: dcp.Metadata) -> str:
+    """Under `train.ema` the average stands for the weight."""
+    return AVERAGE + name if AVERAGE + name in metadata.state_dict_metadata else MODEL + name
 
 
 def _value(

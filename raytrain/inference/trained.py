@@ -1,6 +1,7 @@
 """A run's model at one of its checkpoints, whatever layout trained it."""
 
 import json
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -73,6 +74,14 @@ class TrainedModel:
         """With what an adapter that it began with has settled."""
         return Lora(**stored) if (stored := self.description.get("lora")) else self.experiment.model.lora
 
+    @property
+    def longest_input(self) -> int:
+        """In tokens: where training cut its texts."""
+        return min(
+            self.description.get("seq_len") or self.description["max_length"],
+            getattr(self.tokenizer, "max_length", sys.maxsize),
+        )
+
     def on_base(self, base: str | None) -> "TrainedModel":
         """With the frozen weights read from this id or folder, as after the run's own has moved."""
         if base is None:
@@ -94,7 +103,12 @@ class TrainedModel:
         """
         with self._model_section() as section, working_in(self.experiment.working_dir):
             experiment = (experiment or self.experiment).model_copy(update={"model": section})
-            spec = build_model(experiment, self._vocab_size, grows=self.description.get("grows", False))
+            spec = build_model(
+                experiment,
+                self._vocab_size,
+                grows=self.description.get("grows", False),
+                head=self.description.get("head"),
+            )
         spec.module.eval()
         return with_weights_of(spec, self.checkpoint)
 
@@ -130,7 +144,9 @@ class TrainedModel:
                 own = {"config": folder, "task": self.description["task"]}
                 yield model.model_copy(update=own if needs_base else own | {"pretrained": None})
         else:
-            yield model
+            yield (
+                model.model_copy(update={"task": self.description["task"]}) if isinstance(model, HuggingFace) else model
+            )
 
 
 def _check_is_there(model: Any, run: RunFolder) -> None:

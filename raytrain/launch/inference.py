@@ -18,6 +18,7 @@ from raytrain.inference.evaluation import precision_of
 from raytrain.inference.generation import Request
 from raytrain.inference.trained import TrainedModel
 from raytrain.launch.cluster import open_cluster
+from raytrain.launch.debug import on_one_rank
 from raytrain.launch.preparation import quietly
 from raytrain.launch.scratch import scratch_storage
 from raytrain.launch.work import Work
@@ -29,13 +30,22 @@ _PLANNED_LENGTH = 64
 
 
 def measure(
-    trained: TrainedModel, experiment: Experiment, source: SampleSource, data: DataSummary, _means: Means
+    trained: TrainedModel,
+    experiment: Experiment,
+    source: SampleSource,
+    data: DataSummary,
+    _means: Means,
+    *,
+    in_process: bool = False,
 ) -> dict[str, float]:
+    experiment = on_one_rank(experiment) if in_process else experiment
     data = with_sizes(experiment, data, source)
     data = replace(data, longest_sample=trained.description.get("longest_sample", data.longest_sample))
     performance = experiment.performance.model_copy(update={"precision": precision_of(trained, experiment)})
     work = partial(on_ranks.measure, replace(trained, tokenizer=None))
-    events = _launch(work, trained, experiment.model_copy(update={"performance": performance}), data)
+    events = _launch(
+        work, trained, experiment.model_copy(update={"performance": performance}), data, in_process=in_process
+    )
     return next(event.values for event in events if isinstance(event, Metrics))
 
 
@@ -57,7 +67,7 @@ def answer(trained: TrainedModel, request: Request) -> Iterator[int]:
 def plan_for(trained: TrainedModel, experiment: Experiment, data: DataSummary, resources: Resources) -> Plan:
     """That of one training step, so whatever layout can train the model can run it."""
     train = experiment.train.model_copy(
-        update={"max_steps": 1, "epochs": None, "max_tokens": None, "early_stopping": None}
+        update={"max_steps": 1, "epochs": None, "max_tokens": None, "early_stopping": None, "ema": None}
     )
     performance = experiment.performance.model_copy(update={"compile": False, "cuda_graphs": False, "offload": False})
     sections = {"model": trained.built_in or experiment.model, "train": train, "performance": performance}
@@ -67,9 +77,11 @@ def plan_for(trained: TrainedModel, experiment: Experiment, data: DataSummary, r
     return replace(plan, description=plan.description | trained.description)
 
 
-def _launch(work: Work, trained: TrainedModel, experiment: Experiment, data: DataSummary) -> list[Event]:
+def _launch(
+    work: Work, trained: TrainedModel, experiment: Experiment, data: DataSummary, *, in_process: bool = False
+) -> list[Event]:
     events: list[Event] = []
-    with quietly(experiment), scratch_storage(experiment) as storage, open_cluster(in_process=False) as cluster:
+    with quietly(experiment), scratch_storage(experiment) as storage, open_cluster(in_process=in_process) as cluster:
         plan = plan_for(trained, experiment, data, cluster.resources)
         cluster.launch(work, plan, RunFolder(storage, "inference", 1), DriverLink(events.append))
     return events

@@ -9,6 +9,7 @@ from raytrain.config.schema.base import seconds
 from raytrain.config.schema.experiment import Experiment
 from raytrain.core.errors import TransientError
 from raytrain.core.events import (
+    GENERATIONS,
     Converged,
     DriverLink,
     Event,
@@ -16,6 +17,7 @@ from raytrain.core.events import (
     Placed,
     Profiled,
     Started,
+    Table,
     WarningEvent,
     WholeBatch,
 )
@@ -148,8 +150,11 @@ class Supervisor:
             case Profiled():
                 self._view.profiled(self._run, event)
             case Converged(step):
-                self._view.note(f"val/loss no longer falls, so the run finishes early, at step {step:,}.")
-            case WholeBatch(size):
+                metric = self._plan.experiment.monitor.metric
+                self._view.note(f"{metric} no longer improves, so the run finishes early, at step {step:,}.")
+            case Table(_, name, _, rows) if name == GENERATIONS:
+                self._view.generated(rows)
+            case WholeBatch(size) if size * self._plan.degrees.data == self._plan.experiment.train.global_batch_size:
                 self._view.note(
                     f"The model or its loss looks across samples, so each worker takes its {size:,} at once."
                 )

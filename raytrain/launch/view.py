@@ -44,6 +44,9 @@ class View:
     def metrics(self, step: int, values: dict[str, float]) -> None:
         pass
 
+    def generated(self, rows: Sequence[Sequence[str]]) -> None:
+        """Each is a prompt, and what the model has made of it."""
+
     def profiled(self, run: RunFolder, profile: Profiled) -> None:
         pass
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Size, Tensor, nn
 
+from raytrain.config.plan import DataSummary
 from raytrain.config.schema.base import UserCode
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.model import BuiltIn, HuggingFace, Llama, Pretrained, Transformer
@@ -38,10 +40,22 @@ _BUILT_IN: dict[str, tuple[type[nn.Module], dict[str, str]]] = {
 }
 
 
-def build_model(experiment: Experiment, data_vocab_size: int | None, *, grows: bool = False) -> ModelSpec:
+def model_for(experiment: Experiment, data: DataSummary) -> ModelSpec:
+    return build_model(experiment, data.vocab_size, head=data.head)
+
+
+def frozen_model_for(experiment: Experiment) -> ModelSpec:
+    """The loss's teacher or reference."""
+    return build_model(experiment.with_frozen_model(), None)
+
+
+def build_model(
+    experiment: Experiment, data_vocab_size: int | None, *, grows: bool = False, head: Mapping[str, Any] | None = None
+) -> ModelSpec:
     """A user's model comes with its initial weights. Any other has its parameters on the meta device, if it can.
 
     A pretrained one `grows` to the data's vocabulary, as it does for data that adds tokens.
+    `head` is what the data decides of its configuration.
     """
     section, data = experiment.model, experiment.data
     config = built_in_for(section) if isinstance(section, Pretrained) else section
@@ -49,9 +63,12 @@ def build_model(experiment: Experiment, data_vocab_size: int | None, *, grows: b
     if isinstance(config, BuiltIn):
         spec = _built_in(config, experiment, data_vocab_size, grows)
     elif isinstance(config, HuggingFace):
-        spec = hugging_face_model(config, data_vocab_size, experiment.seed, grows=grows)
-        may_be_joined = data.is_padded or experiment.parallel.context != 1
-        spec = with_document_attention(spec, packed_length=data.packed_length, may_be_joined=may_be_joined)
+        config = config.model_copy(update={"task": experiment.task or config.task})
+        spec = hugging_face_model(config, data_vocab_size, experiment.seed, grows=grows, head=head)
+        may_be_joined = any([data.is_padded, data.needs_loss, experiment.generations, experiment.parallel.context != 1])
+        spec = with_document_attention(
+            spec, packed_length=data.packed_length, may_be_joined=may_be_joined, dropout=experiment.loss.allows_dropout
+        )
     else:
         spec = _user_model(config, experiment.seed)
         if data.packed_length and "position_ids" not in inspect.signature(spec.module.forward).parameters:
@@ -125,7 +142,8 @@ def _built_in(config: BuiltIn, experiment: Experiment, data_vocab_size: int | No
         is_capturable=True,
         keeps_samples_apart=True,
         draws_only_in_dropout=True,
-        has_document_attention=not config.dropout,
+        has_document_attention=not (config.dropout and experiment.loss.allows_dropout),
+        has_attention_hook=True,
         has_sound_probe=True,
     )
 

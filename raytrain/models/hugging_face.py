@@ -1,22 +1,23 @@
 """Untouched `transformers` models."""
 
 import json
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from raytrain.config.schema.learning import CrossEntropy, Loss
+from raytrain.config.schema.loss import CrossEntropy, Loss
 from raytrain.config.schema.model import CLASS_ENDINGS, HuggingFace, Task
 from raytrain.core.errors import InputError, RaytrainError
 from raytrain.core.hub import Repository, import_extra, raise_if_download_failed
 from raytrain.core.quiet import environment
 from raytrain.core.text import first_line
+from raytrain.models.embeddings import embedding_settings
 from raytrain.models.experts import mixture_of
 from raytrain.models.hugging_face_config import chosen_kernels, configuration_of, max_length_of, setting
 from raytrain.models.hugging_face_weights import HuggingFaceWeights, UnmappableError, lack_of
@@ -29,11 +30,14 @@ from raytrain.tensors.devices import seed_generators
 from raytrain.tensors.model_spec import ModelSpec
 
 
-def hugging_face_model(section: HuggingFace, data_vocab_size: int | None, seed: int, *, grows: bool) -> ModelSpec:
+def hugging_face_model(
+    section: HuggingFace, data_vocab_size: int | None, seed: int, *, grows: bool, head: Mapping[str, Any] | None = None
+) -> ModelSpec:
     """If it `grows`, its vocabulary is made as large as the data's."""
     transformers = import_extra("transformers", "`type: hf`")
     with _explained(), quietly(transformers):
         config = configuration_of(transformers, section, data_vocab_size, grows=grows)
+        _fit_to_data(config, section, head or {})
         task, kernels = _task(section, config), chosen_kernels(config)
         spec = _with_weights(model_class(transformers, task), section, config, task, seed, grows)
     module = spec.module
@@ -59,6 +63,7 @@ def hugging_face_model(section: HuggingFace, data_vocab_size: int | None, seed: 
             "task": task,
             "max_length": max_length_of(config),
             "processor_configs": processor_configs_of(section, task, config.sub_configs),
+            **(embedding_settings(section) if task == "embedding" else {}),
         },
     )
     return replace(spec, adapt=partial(_with_decoder_inputs, module)) if task == "seq2seq" else spec
@@ -165,12 +170,27 @@ def with_problem_type(spec: ModelSpec, loss: Loss, first_labels: Callable[[], An
     return replace(spec, description={**spec.description, "problem_type": problem_type})
 
 
+def _fit_to_data(config: Any, section: HuggingFace, head: Mapping[str, Any]) -> None:
+    if names := head.get("labels"):
+        stated = section.config if isinstance(section.config, dict) else {}
+        if key := next((key for key in ("id2label", "label2id", "problem_type") if key in stated), None):
+            raise InputError(f"`{key}` follows from the data. Remove it from model.config.")
+        if stated.get("num_labels", len(names)) != len(names):
+            raise InputError(f"the data needs {len(names):,} outputs. Remove `num_labels` from model.config.")
+        config.id2label, config.label2id = dict(enumerate(names)), {name: number for number, name in enumerate(names)}
+        config.problem_type = head["problem_type"]
+    if "pad_token_id" in head:  # by it, a classifier that reads from left to right finds a text's end
+        config.pad_token_id = config.get_text_config().pad_token_id = head["pad_token_id"]
+
+
 def _task(section: HuggingFace, config: Any) -> Task:
     stated = next(iter(config.architectures or ()), "")
     if config.model_type.endswith("_assistant"):
         raise InputError(
             "this is a draft model, which reads another model's states and no tokens. Name that other one."
         )
+    if section.task == "embedding" and config.is_encoder_decoder:
+        raise InputError("an encoder-decoder model gives no embeddings. Name an encoder, or a decoder.")
     if section.task == "auto" and stated.endswith("ForMaskedLM"):
         raise InputError(f"this is a {stated}, which reads both ways. Set model.task, as to sequence_classification.")
     return section.task_for(config.architectures, is_encoder_decoder=config.is_encoder_decoder)
@@ -178,6 +198,8 @@ def _task(section: HuggingFace, config: Any) -> Task:
 
 def _new_head(module: Any, task: Task) -> tuple[str, ...]:
     """A pooler lies within the base model, but many pretrained models come without one."""
+    if task == "embedding":
+        return ("pooler",) if isinstance(getattr(module, "pooler", None), nn.Module) else ()
     if not task.endswith("classification"):
         return ()
     named = {name: child for name, child in module.named_children() if child is not module.base_model}

@@ -26,7 +26,7 @@ _IMPLEMENTATION = "raytrain_documents"
 _ROUNDING, _PROBED_WINDOW = 1e-4, 3
 
 
-def with_document_attention(spec: ModelSpec, *, packed_length: int, may_be_joined: bool) -> ModelSpec:
+def with_document_attention(spec: ModelSpec, *, packed_length: int, may_be_joined: bool, dropout: bool) -> ModelSpec:
     """Only where it gains: for packed rows, for those that raytrain may join, and in place of a window's mask."""
     module: Any = spec.module
     text = module.config.get_text_config()
@@ -36,7 +36,8 @@ def with_document_attention(spec: ModelSpec, *, packed_length: int, may_be_joine
             text._attn_implementation = _IMPLEMENTATION
             rates = [rate for key, rate in text.to_dict().items() if "att" in key and "drop" in key]
             adapt = _with_documents if packed_length else partial(_with_documents_if_plain, _window(text))
-            if _keeps_documents_apart(changed := replace(spec, adapt=adapt, has_document_attention=not any(rates))):
+            promises = {"has_document_attention": not (dropout and any(rates)), "has_attention_hook": True}
+            if _keeps_documents_apart(changed := replace(spec, adapt=adapt, **promises)):  # type: ignore[arg-type]
                 return changed
             text._attn_implementation = "sdpa"
         if packed_length and _keeps_documents_apart(changed := replace(spec, adapt=partial(_with_dense_masks, text))):
@@ -110,15 +111,16 @@ def _with_documents(batch: Batch) -> Batch:
     """A mask of four axes reaches the attention function as it is. So the documents travel as one, of integers."""
     if batch.documents is None:
         return batch
-    return replace(batch, kwargs=batch.kwargs | {"attention_mask": batch.documents[:, None, None]})
+    lines = batch.documents if batch.documents.ndim == 3 else batch.documents[:, None]
+    return replace(batch, kwargs=batch.kwargs | {"attention_mask": lines[:, None]})
 
 
 def _with_documents_if_plain(window: int | None, batch: Batch) -> Batch:
     """Any other input of a user's, such as an image, may bear on the mask that the model makes."""
     if batch.kwargs.keys() - {"input_ids", "position_ids"}:
         return batch
-    if batch.documents is None and window and batch.tokens() > window * batch.size:
-        batch = replace(batch, documents=batch.input_tensors()[0].new_zeros((batch.size, 1), dtype=torch.int64))
+    if batch.documents is None and window and batch.tokens() > window * batch.row_count:
+        batch = replace(batch, documents=batch.input_tensors()[0].new_zeros((batch.row_count, 1), dtype=torch.int64))
     return _with_documents(batch)
 
 
@@ -147,5 +149,6 @@ def _attention(
     if attention_mask is None or attention_mask.dtype != torch.int64:
         return sdpa(layer, query, key, value, attention_mask, **options)
     window, scale, dropout = options.get("sliding_window"), options.get("scaling"), options.get("dropout", 0.0)
-    mixed = attention_of(layer)(query, key, value, attention_mask[:, 0, 0], window=window, scale=scale, dropout=dropout)
+    documents = attention_mask[:, 0].squeeze(1)
+    mixed = attention_of(layer)(query, key, value, documents, window=window, scale=scale, dropout=dropout)
     return mixed.contiguous(), None

@@ -31,11 +31,18 @@ def with_revision(experiment: Experiment) -> Experiment:
     if (lora := model.lora) and lora.pretrained:
         revision = _revision(experiment, "model.lora", Repository(lora.pretrained, lora.revision), ADAPTER_CONFIG)
         model = model.model_copy(update={"lora": lora.model_copy(update={"revision": revision})})
-    return experiment.model_copy(update={"model": model})
+    loss = experiment.loss
+    if name := loss.frozen_model:
+        repository = Repository(name, getattr(loss, "revision", None))
+        revision = _revision(experiment, "loss", repository, "config.json", named_by=loss.frozen_key)
+        loss = loss.model_copy(update={"revision": revision})
+    return experiment.model_copy(update={"model": model, "loss": loss})
 
 
-def _revision(experiment: Experiment, section: str, repository: Repository, config: str) -> str:
-    with blaming(experiment, f"{section}.pretrained"):
+def _revision(
+    experiment: Experiment, section: str, repository: Repository, config: str, named_by: str | None = None
+) -> str:
+    with blaming(experiment, f"{section}.{named_by or 'pretrained'}"):
         folder = repository.file(config).parent
     if not repository.is_folder:
         return folder.name  # the hub's cache names it for its commit

@@ -13,6 +13,7 @@ from raytrain.core.text import first_line
 from raytrain.models.hugging_face_config import max_length_of, setting
 from raytrain.models.meta_device import standing_in
 from raytrain.models.modes import evaluation_mode
+from raytrain.tensors.batch import tensors_in
 from raytrain.tensors.model_spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ def with_probe_tried(spec: ModelSpec, *, must_be_causal: bool) -> ModelSpec:
         inputs = {"input_ids": torch.cat([tokens, torch.cat([tokens[:, :half], tokens[:, half:] // 2], 1)])}
     try:
         with torch.no_grad(), standing_in(spec), evaluation_mode(spec.module):
-            logits = spec.module(**inputs).logits
+            logits = tensors_in(spec.module(**inputs))[0]
     except Exception as error:  # if it fails on the data too, the first step says so
         log.info("checkpoints will hold no outputs, since the model rejects the probe: %s", first_line(error))
         return replace(spec, probe_inputs=None)

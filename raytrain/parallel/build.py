@@ -47,7 +47,7 @@ def parallelize(spec: ModelSpec, plan: Plan, mesh: Mesh) -> ParallelModel:
     _synchronise_batch_norms(spec, plan, mesh)
     draws = draws_for(spec, plan.experiment, mesh.device)
     experts, context = ExpertParallel(spec, mesh.expert), ContextParallel(module, mesh.context)
-    routing = Routing(spec, mesh, ends_at_last_label=plan.experiment.data.has_conversations) if spec.mixture else None
+    routing = Routing(spec, mesh, ends_at_last_label=plan.experiment.data.ends_at_last_label) if spec.mixture else None
     _checkpoint_blocks(spec, plan)
 
     @contextmanager
@@ -78,6 +78,7 @@ def parallelize(spec: ModelSpec, plan: Plan, mesh: Mesh) -> ParallelModel:
         fused_head=head,
         draws=draws,
         routing=routing,
+        split_layers=tensor.columns,
     )
 
 

@@ -27,7 +27,10 @@ Setting = Callable[[Batch], AbstractContextManager[object]]
 def running(device: torch.device, precision: str, head: FusedHead | None, microbatch: Batch) -> Iterator[None]:
     if isinstance(microbatch, Probe):
         precision, head = "fp32" if microbatch.in_fp32 else precision, None
-    with devices.autocast(device, precision), head.scoring(microbatch.target) if head else nullcontext():
+    with (
+        devices.autocast(device, precision),
+        head.scoring(microbatch.target, microbatch.reading) if head else nullcontext(),
+    ):
         yield
 
 
@@ -48,7 +51,7 @@ class PlainExecutor:
         self.averages_unsharded_weights = mesh.copies.all.size > 1 and mesh.copies.shards.size == mesh.expert.size == 1
         is_dry = any(isinstance(weight, FakeTensor) for weight in module.parameters())  # DDP would read their values
         self._replicated = None
-        if self.averages_unsharded_weights and not is_dry:
+        if self.averages_unsharded_weights and not is_dry and any(one.requires_grad for one in module.parameters()):
             self._replicated = _replicate(self._scored, mesh, are_alike=spec.is_on_meta)
 
     def forward_backward(self, microbatches: Sequence[Batch], score: Score) -> None:

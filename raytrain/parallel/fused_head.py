@@ -15,10 +15,11 @@ from torch.nn import functional as F
 
 from raytrain.core.errors import InputError
 from raytrain.parallel.fakes import FakeTensor
+from raytrain.parallel.readings import Reading, read_hidden_states
 from raytrain.parallel.tensor.collectives import whole_for_parts
 from raytrain.parallel.tensor.layers import SplitLogits
 from raytrain.tensors import devices
-from raytrain.tensors.batch import IGNORE, has_labels
+from raytrain.tensors.batch import IGNORE, has_labels, labelled_places
 
 _INSTEAD = "Set performance.fused_loss to false."
 _CHANGED = f"On this batch the model goes on after its output layer in another way than on the first. {_INSTEAD}"
@@ -85,31 +86,39 @@ class FusedHead:
         self._split, self._exponentiate = split, kernel or _exponentiate_in_slices
         self._scale, self._cap, self._goes_on = scale, cap, scale != 1 or cap is not None
         self._labels: Tensor | None = None
+        self._reading: Reading | None = None
         self._scores = torch.empty(0)
         self._logits = layer.forward
         layer.forward = self._forward
 
     @contextmanager
-    def scoring(self, labels: Any) -> Iterator[None]:
+    def scoring(self, labels: Any, reading: Reading | None = None) -> Iterator[None]:
+        """With a `reading`, the scores are its values for the labelled tokens."""
         if not has_labels(labels):
             raise InputError(f"This batch has no class labels, unlike the first. {_INSTEAD}")
-        self._labels = labels
+        self._labels, self._reading = labels, reading
         try:
             yield
         finally:
-            self._labels = None
+            self._labels = self._reading = None
 
     def scores_in(self, output: Tensor) -> tuple[Tensor, Tensor]:
         if not self._goes_on:
             if output.untyped_storage() is not self._scores.untyped_storage():
                 raise InputError(_CHANGED)
             return output[0], output[1]
+        scores = self.values_in(output)
+        return scores[0], scores[1]
+
+    def values_in(self, output: Tensor) -> Tensor:
+        """From the zeros and the one that the model was given."""
         of_one = self._scale if self._cap is None else self._cap * math.tanh(self._scale)
-        is_as_traced = (output[0] == 0) & ((output[2] - of_one).abs() <= 1e-5 * of_one)
+        is_as_traced = (output[:-1] == 0).all() & ((output[-1] - of_one).abs() <= 1e-5 * of_one)
         if _is_free_to_read(output) and not is_as_traced:
             raise InputError(_CHANGED)
-        scores = (self._scores + output[:2] / (self._scale * (self._cap or 1))).where(is_as_traced, torch.nan)
-        return scores[0], scores[1]
+        if len(output) == 1 and not output.requires_grad:
+            return self._scores
+        return (self._scores + output[:-1] / (self._scale * (self._cap or 1))).where(is_as_traced, torch.nan)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _forward(self, hidden: Tensor) -> Tensor:
@@ -126,6 +135,10 @@ class FusedHead:
         hidden, labels = hidden.to(devices.compute_dtype(hidden)).flatten(0, -2), self._labels.flatten().long()
         if self._split:
             hidden = whole_for_parts(hidden, self._split.axis, 0)
+        if self._reading:
+            values = self._read(self._reading, hidden, labelled_places(labels), bias)
+            self._scores = values.detach()
+            return F.pad(values - self._scores, (0, 1), value=1) if values.requires_grad else values.new_ones(1)
         # Where it costs no wait, prompts and padding are left out.
         if _is_free_to_read(labels):
             hidden, labels = hidden[labels != IGNORE], labels[labels != IGNORE]
@@ -133,6 +146,14 @@ class FusedHead:
             scores = _Scores.apply(self, torch.is_grad_enabled(), labels, hidden, self._layer.weight, bias)
         self._scores = scores.detach()
         return F.pad(scores - self._scores, (0, 1), value=1) if self._goes_on else scores
+
+    def _read(self, reading: Reading, hidden: Tensor, places: Tensor, bias: Tensor | None) -> Tensor:
+        def read(logits: Tensor, own: Tensor) -> Tensor:
+            return reading(_capped(logits, self._cap), own, self._split)
+
+        classes = self._split.widest if self._split else len(self._layer.weight)
+        with torch.autocast(hidden.device.type, enabled=False):
+            return read_hidden_states(read, places, classes, hidden[places], self._layer.weight, bias)
 
     def score_chunk(self, logits: Tensor, labels: Tensor, *, counts_right: bool) -> tuple[Tensor, Tensor]:
         """Takes classes x tokens. Gives the scores, and each token's factor that makes `logits` their gradient."""

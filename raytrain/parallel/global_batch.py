@@ -32,7 +32,7 @@ class GlobalBatch:
         return Batch(self.samples, (), {}, map_leaves(gathered, own.target, into_lists=False))
 
     def _rows(self, own: Tensor) -> Tensor:
-        if own.ndim == 0:
+        if own.ndim == 0 or self.data.size == 1:
             return own
         most = -(-self.samples // self.data.size)
         return split_to_whole_for_parts(padded(own, 0, most), self.data, 0)[: self.samples]

@@ -44,6 +44,8 @@ class ParallelModel:
     fused_head: FusedHead | None
     draws: Draws
     routing: Routing | None
+    split_layers: dict[str, SplitLogits]
+    """How the features of each layer that could end the model are shared out."""
 
     @property
     def module(self) -> nn.Module:
@@ -51,9 +53,7 @@ class ParallelModel:
         return self.spec.module
 
     def forward_backward(self, microbatches: Sequence[Batch], score: Score) -> None:
-        """Leave gradients that are summed over the microbatches and averaged over the data x context ranks."""
-        for weight in self.weights.values():
-            weight.parameter.grad = None
+        """After `drop_gradients`, leave some that are summed over the microbatches and averaged over the copies."""
         self.executor.forward_backward([self.spec.adapt(batch) for batch in microbatches], score)
         self.fsdp.free_gathered()
         self.fsdp.drop_unused_gradients(self.weights)
@@ -70,6 +70,10 @@ class ParallelModel:
                 self.fsdp.recover()
                 raise
             self.fsdp.free_gathered()
+
+    def drop_gradients(self) -> None:
+        for weight in self.weights.values():
+            weight.parameter.grad = None
 
     def gradients(self) -> dict[str, Chunk]:
         found = {name: weight.gradient() for name, weight in self.weights.items()}

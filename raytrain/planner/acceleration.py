@@ -103,7 +103,7 @@ class Accelerator:
     def _fused_head(self, layout: Layout) -> OutputLayer | None:
         wanted, analysis = self.experiment.performance.fused_loss, self.analysis
         tokens, classes = (
-            layout.micro_batch_size * max(self.data.longest_sample, 1),
+            layout.micro_batch_size * max(self.data.longest_sample, self.data.tokens_per_sample, 1),
             analysis.most_classes if analysis else 0,
         )
         if wanted is False or (wanted == "auto" and (classes < _MANY_CLASSES or classes * tokens < _MANY_LOGITS)):
@@ -164,6 +164,8 @@ class Accelerator:
             yield "quantized weights cannot be recorded"
         if not is_capturable or isinstance(experiment.loss, UserCode) or experiment.callbacks:
             yield "a CUDA graph runs no Python, so they are for built-in models without your own loss or callbacks"
+        if not experiment.loss.is_supervised:
+            yield f"`{experiment.loss.type}` reads values between its passes"
         if self.precision == "fp16":
             yield "fp16's loss scale changes from step to step"
         if layout.activation_checkpointing != "none":

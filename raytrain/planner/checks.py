@@ -1,6 +1,6 @@
 """Checks of an experiment that need its model or its data."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from raytrain.config.plan import DataSummary, TensorSplit
 from raytrain.config.rules import Conflict, workable_counts
 from raytrain.config.schema.base import UserCode
 from raytrain.config.schema.experiment import Experiment
-from raytrain.config.schema.learning import CrossEntropy
+from raytrain.config.schema.loss import CrossEntropy, Grpo
 from raytrain.config.schema.model import Transformer
 from raytrain.config.whole_batch import batch_norm_need
 from raytrain.core import usercode
@@ -19,6 +19,7 @@ from raytrain.core.text import listed
 from raytrain.data.batches import Batches
 from raytrain.data.sources import open_source
 from raytrain.engine.optim.optimizers import updates_parts_alike
+from raytrain.engine.post_training.rewards import Rewards
 from raytrain.models.lora import adapted_stacks
 from raytrain.tensors.batch import IGNORE, Batch, has_labels
 from raytrain.tensors.model_spec import ModelSpec
@@ -32,11 +33,15 @@ def check_against_data(experiment: Experiment, data: DataSummary) -> None:
     asks = {
         "every": experiment.eval.every,
         "metrics": experiment.eval.metrics,
+        "monitor": experiment.eval.monitor,
+        "generations": experiment.eval.generations not in (0, "auto"),
         "at_start": experiment.eval.at_start is True,
     }
     for key in (key for key, is_set in asks.items() if is_set and not data.val_samples):
         hint = "Set data.val_fraction or data.val_samples, return `val` from your dataset, or remove this."
         found.append(Conflict((f"eval.{key}",), f"there is no validation data. {hint}"))
+    if experiment.generations and (not data.tokenizer or data.for_encoder_decoder):
+        found.append(Conflict(("eval.generations",), "it needs a causal model and a tokenizer. Remove it."))
     if (experiment.train.overfit_samples or 0) > data.train_samples:
         found.append(Conflict(("train.overfit_samples",), f"the data has {data.train_samples:,} samples. Lower it."))
     if found:
@@ -55,8 +60,8 @@ def check_pretrained(experiment: Experiment, data: DataSummary, sizes: Transform
 
 def check_against_model(experiment: Experiment, data: DataSummary, spec: ModelSpec) -> None:
     task = spec.description.get("task")
-    if task and task.endswith("classification") and experiment.data.sequence_length:
-        message = "a classifier needs a label for each sample. Give it your own dataset, as `type: file.py:name`."
+    if task and task.endswith("classification") and experiment.data.sequence_length and not experiment.task:
+        message = "a classifier needs a label for each sample. Give it `classification` data, or your own dataset."
         raise refusal(experiment, Conflict(("data.type", "model.task"), message))
     _check_length(experiment, spec.description.get("max_length"))
     _check_groups(experiment, ModuleTensors(spec.module))
@@ -109,6 +114,12 @@ def check_user_code(experiment: Experiment) -> None:
             raise refusal(experiment, Conflict((f"{key}.args", f"{key}.type"), f"{section.type} rejects these: {why}."))
 
 
+def check_rewards(experiment: Experiment, example: Callable[[int], Batch]) -> None:
+    if isinstance(experiment.loss, Grpo):
+        with blaming(experiment, "loss.rewards"):
+            Rewards(experiment.loss).check(example(1).extras["notes"][0]["columns"])
+
+
 def check_optimizer(experiment: Experiment, degrees: Degrees) -> None:
     optimizer, within_tensors = experiment.optimizer, degrees.tensor > 1 or degrees.shard > 1
     if isinstance(optimizer, UserCode) and (within_tensors or degrees.pipeline > 1):
@@ -141,6 +152,11 @@ def model_notes(experiment: Experiment, spec: ModelSpec) -> Iterator[str]:
     if spec.built_whole_because:
         yield f"Each worker loads this whole model, in fp32, before it keeps its share: {spec.built_whole_because}."
     lora, module = experiment.model.lora, spec.module
+    rates = {"model.dropout": getattr(experiment.model, "dropout", 0), "model.lora.dropout": lora and lora.dropout}
+    for key in (key for key, rate in rates.items() if rate and not experiment.loss.allows_dropout):
+        yield f"`{experiment.loss.type}` trains without dropout, so there is no use for {key}."
+    if experiment.data.needs_loss and experiment.generations and not spec.has_attention_hook:
+        yield "This model's attention takes no KV cache, so each token that it writes costs a pass over all before it."
     if lora and lora.dropout and any(adapted_stacks(module)):
         yield "model.lora.dropout is for the linear layers' adapters. As in peft, those of experts have none."
     stacked = set(ModuleTensors(module).weights_within(spec.mixture.layers if spec.mixture else ()))

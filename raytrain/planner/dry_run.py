@@ -15,10 +15,11 @@ from raytrain.engine.objectives.accumulator import LossAccumulator
 from raytrain.engine.objectives.objective import Objective
 from raytrain.models.modes import set_training_mode
 from raytrain.parallel.build import parallelize
+from raytrain.parallel.executor import Score
 from raytrain.parallel.fakes import NEEDS_DATA, Fakes
 from raytrain.parallel.mesh import Mesh
 from raytrain.parallel.pipeline.executor import PipelineExecutor
-from raytrain.tensors.batch import Batch, map_tensors
+from raytrain.tensors.batch import Batch, map_tensors, tensors_in
 from raytrain.tensors.model_spec import ModelSpec
 
 _CPU = torch.device("cpu")
@@ -57,11 +58,13 @@ def _run_stage(
         microbatch = ContextSlices(0, ranks, microbatch.size, ends_at_last_label=False).of(microbatch)
     batch = spec.adapt(microbatch)
     args, kwargs, target = map_tensors(fakes.like, (batch.args, batch.kwargs, batch.target))
-    batch = Batch(batch.size, args, kwargs, target, is_slice=batch.is_slice)
+    batch = Batch(batch.row_count, args, kwargs, target, is_slice=batch.is_slice)
     sent: Sequence[Tensor] = ()
     with fakes.running():
         model = parallelize(twin, plan, mesh)
-        score = LossAccumulator(Objective.of_parallel_model(plan, model), plan, mesh, [batch], loss_scale=1).score
+        score: Score = _of_any_output  # what post-training adds to a pass needs real values
+        if not plan.experiment.data.needs_loss:
+            score = LossAccumulator(Objective.of_parallel_model(plan, model), plan, mesh, [batch], loss_scale=1).score
         if isinstance(model.executor, PipelineExecutor):  # a schedule needs real answers from the other stages
             stage = next(stage for stage in model.executor.stages if stage.index == index)
             stage.microbatches, stage.score, stage.number = [batch], score, 0
@@ -72,6 +75,10 @@ def _run_stage(
         else:
             model.executor.forward_backward([batch], score)
     return sum(weight.chunk.tensor.numel() for weight in model.weights.values()), list(sent)
+
+
+def _of_any_output(_number: int, output: object) -> Tensor:
+    return tensors_in(output)[0].sum()
 
 
 @contextmanager

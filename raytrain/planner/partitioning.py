@@ -11,7 +11,7 @@ from raytrain.config.schema.base import UserCode
 from raytrain.config.schema.experiment import Experiment
 from raytrain.core.errors import InputError, RaytrainError
 from raytrain.core.text import counted
-from raytrain.models.build import build_model
+from raytrain.models.build import model_for
 from raytrain.models.meta_device import without_weights
 from raytrain.parallel.tensor.plan import resolve_tensor_plan
 from raytrain.planner.estimates.cost_profile import CostProfile
@@ -26,16 +26,12 @@ def outline_model(experiment: Experiment, data: DataSummary, *, is_needed: bool)
     with blaming(experiment, "model"):
         try:
             with without_weights():
-                return build_model(experiment, data.vocab_size)
+                return model_for(experiment, data)
         except RaytrainError as error:
             if not isinstance(experiment.model, UserCode) or isinstance(error, InputError):
                 raise
         # A user's factory may need real tensors. If it is simply at fault, this or the workers will say so.
-        return (
-            build_model(experiment, data.vocab_size)
-            if is_needed or getattr(experiment.optimizer, "groups", None)
-            else None
-        )
+        return model_for(experiment, data) if is_needed or getattr(experiment.optimizer, "groups", None) else None
 
 
 def tensor_styles(spec: ModelSpec, experiment: Experiment) -> dict[str, str]:
@@ -80,7 +76,7 @@ def partition_model(
                 parallel.tensor_plan,
                 degrees.tensor,
                 sequence=layout.sequence,
-                gathers_logits=experiment.reads_logits,
+                gathers_logits=experiment.needs_whole_logits,
             )
     if degrees.pipeline > 1:
         request = Request(

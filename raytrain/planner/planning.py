@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from raytrain.config.layout import Degrees, Layout, degrees
 from raytrain.config.loader import blaming, check, refusal
-from raytrain.config.plan import DataSummary, OutputLayer, Pipeline, Plan, Start, TensorSplit, Workers
+from raytrain.config.plan import DataSummary, FrozenLayout, OutputLayer, Pipeline, Plan, Start, TensorSplit, Workers
 from raytrain.config.rules import Conflict
 from raytrain.config.schema.base import Section
 from raytrain.config.schema.experiment import Experiment
@@ -28,6 +28,7 @@ from raytrain.planner.checks import (
     check_optimizer,
     check_pretrained,
     check_profile,
+    check_rewards,
     check_user_code,
     idle_settings,
     model_notes,
@@ -35,6 +36,7 @@ from raytrain.planner.checks import (
 from raytrain.planner.choosing import Chooser
 from raytrain.planner.estimates.estimator import Estimator
 from raytrain.planner.estimates.machine import machine_of
+from raytrain.planner.frozen import FrozenModel
 from raytrain.planner.model_analysis import ModelAnalysis
 from raytrain.planner.partitioning import outline_model, partition_model, tensor_styles
 from raytrain.planner.resources import Resources, choose_workers, workers_per_node
@@ -100,6 +102,12 @@ class Planner:
         self.spec = outline and with_problem_type(outline, experiment.loss, lambda: self.example(1).target)
         analysis = self._analysis = self._analyse(self.spec) if self.spec else None
         self._flops = analysis.flops() if analysis else None
+        self._frozen = (
+            FrozenModel(experiment, data, analysis, self.example, self._precision, self._gpu)
+            if experiment.loss.frozen_model
+            else None
+        )
+        check_rewards(experiment, self.example)
         self._accelerator = Accelerator(
             experiment,
             data,
@@ -113,13 +121,20 @@ class Planner:
         self.estimator = self.chooser = None
         if analysis:
             suited_to = self._accelerator.suited_to
-            self.estimator = Estimator(experiment, analysis.cost_profile, self._precision, self._steps, suited_to)
+            self.estimator = Estimator(
+                experiment,
+                analysis.cost_profile,
+                self._precision,
+                self._steps,
+                suited_to,
+                self._frozen.bytes if self._frozen else 0,
+            )
             self.chooser = Chooser(sized, analysis.spec, self.estimator, self.machine, self._realize)
 
     def plan(self) -> Plan:
         experiment, data, spec = self._experiment, self._data, self.spec
         layout = self.chooser.best() if self.chooser else self._blind_layout()
-        backend, tensor, pipeline, faster = self._realize(layout)
+        backend, tensor, pipeline, frozen, faster = self._realize(layout)
         estimate = self.estimator.estimate(layout, self.machine, pipeline) if self.estimator else None
         shortage = [self.chooser.shortage(estimate)] if self.chooser and estimate and not estimate.fits else []
 
@@ -130,7 +145,7 @@ class Planner:
         )
         threads, loader_processes = max(1, int(self._reserved["CPU"])), experiment.data.workers
         if loader_processes == "auto":
-            loader_processes = 2 if self._gpu and experiment.data.is_user_code else 0
+            loader_processes = 2 if self._gpu and experiment.data.is_random else 0
         idle = idle_settings(self._stated, layout, self._gpu, compiles=faster.compile)
         guesses = self._analysis.warnings.values() if self._analysis else []
         return Plan(
@@ -155,6 +170,8 @@ class Planner:
             description=_description(experiment, data, spec) | _fused_head_entries(faster.fused_head),
             circumstances=self._circumstances,
             start=self._start,
+            dropout=experiment.loss.allows_dropout,
+            frozen=frozen,
         )
 
     def _analyse(self, spec: ModelSpec) -> ModelAnalysis:
@@ -168,7 +185,9 @@ class Planner:
         flops = self._flops.of(batch, batch * self._data.tokens_per_sample) if self._flops else 0
         return flops / workers / self.machine.product_flops
 
-    def _make_real(self, layout: Layout) -> tuple[str, TensorSplit | None, Pipeline | None, Acceleration]:
+    def _make_real(
+        self, layout: Layout
+    ) -> tuple[str, TensorSplit | None, Pipeline | None, FrozenLayout | None, Acceleration]:
         """Raises if something refuses this layout."""
         experiment, tensor, pipeline = self._experiment, None, None
         check_optimizer(experiment, layout.degrees)
@@ -176,7 +195,8 @@ class Planner:
         if self.spec and self.estimator:
             tensor, pipeline = partition_model(self.spec, experiment, self.estimator.cost_profile, self.example, layout)
             check_batch_norms(experiment, self.spec, layout, tensor)
-        return backend, tensor, pipeline, self._accelerator.chosen_for(layout, tensor)
+        frozen = self._frozen.cut_for(layout) if self._frozen else None
+        return backend, tensor, pipeline, frozen, self._accelerator.chosen_for(layout, tensor)
 
     def example(self, samples: int) -> Batch:
         """A microbatch of the first step."""
@@ -229,14 +249,31 @@ def _circumstances(experiment: Experiment, workers: int, per_node: int, hardware
 
 def _description(experiment: Experiment, data: DataSummary, spec: ModelSpec | None) -> dict[str, Any]:
     own = dict(spec.description) if spec else {}
-    is_language_model = own["task"] in ("causal", "seq2seq") if own else bool(experiment.data.sequence_length)
+    is_language_model = (
+        own["task"] in ("causal", "seq2seq")
+        if own
+        else bool(experiment.data.sequence_length) and experiment.task in (None, "causal")
+    )
     longest = experiment.data.sequence_length or data.longest_sample
-    return own | {
-        "max_length": own.get("max_length") or longest,
-        "longest_sample": data.longest_sample,
-        "is_language_model": is_language_model,
-        "is_chat": experiment.data.has_conversations,
+    of_data: dict[str, Any] = {
+        "head": data.head,
+        "class_weights": list(data.class_weights),
+        "preprocessing": data.processor_configs,
     }
+    of_data |= {
+        "problem_type": data.head.get("problem_type") if experiment.data.is_labelled else None,
+        "seq_len": experiment.task and experiment.data.sequence_length,
+    }
+    return (
+        own
+        | {key: value for key, value in of_data.items() if value}
+        | {
+            "max_length": own.get("max_length") or longest,
+            "longest_sample": data.longest_sample,
+            "is_language_model": is_language_model,
+            "is_chat": data.is_chat,
+        }
+    )
 
 
 def _fused_head_entries(head: OutputLayer | None) -> dict[str, Any]:

@@ -3,14 +3,17 @@
 import json
 import re
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from raytrain.config.schema.evaluation import Monitor
 from raytrain.runs.documents import DamagedError, encode, read_document
 from raytrain.storage.checksums import Checksum, checksum_of, damage_to, visible_damage_to
 from raytrain.storage.location import Location
 
 _STATE = "state.json"
+_BY_LOSS = Monitor("val/loss", "min")
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,22 @@ class CheckpointFolder:
     def is_committed(self) -> bool:
         return self._manifest_file.exists()
 
-    def commit(self, files: dict[str, Checksum], state: dict[str, Any], val_loss: float | None) -> None:
-        """`files` hold the tensors, and `state` is all the rest."""
+    def commit(
+        self,
+        files: dict[str, Checksum],
+        state: dict[str, Any],
+        measured: Mapping[str, float | None] | None,
+        monitor: Monitor = _BY_LOSS,
+    ) -> None:
+        """`files` hold the tensors, and `state` is all the rest. `measured` are the step's validation metrics."""
         content = encode(state)
         (self.location / _STATE).write(content)
-        manifest = {"step": self.step, "val_loss": val_loss, "files": files | {_STATE: checksum_of(content)}}
+        manifest = {
+            "step": self.step,
+            "measured": measured or {},
+            "monitor": monitor,
+            "files": files | {_STATE: checksum_of(content)},
+        }
         self._manifest_file.write(encode(manifest | {"digest": _digest(manifest)}))
 
     def manifest(self) -> dict[str, Any]:
@@ -38,11 +52,14 @@ class CheckpointFolder:
     def state(self) -> dict[str, Any]:
         return read_document(self.location / _STATE, step=int, samples=int)
 
-    def val_loss(self) -> float | None:
+    def ranking(self) -> tuple[Mapping[str, float | None], Monitor]:
+        """Its validation metrics, and the one that was monitored. Earlier releases stored the loss alone."""
         try:
-            return self.manifest()["val_loss"]
+            manifest = self.manifest()
         except DamagedError:
-            return None
+            return {}, _BY_LOSS
+        measured = manifest.get("measured", {"val/loss": manifest.get("val_loss")})
+        return measured, Monitor(*manifest.get("monitor", _BY_LOSS))
 
     def damage(self, share: int = 0, of: int = 1) -> str | None:
         """What is wrong with its files, or with one of so many shares of them."""
@@ -85,9 +102,12 @@ class Checkpoints:
         return [step for step in self._begun() if self.at(step).is_committed]
 
     def best(self) -> int | None:
-        """The step of the one with the lowest validation loss."""
-        losses = {step: loss for step in self.steps() if (loss := self.at(step).val_loss()) is not None}
-        return min(losses, key=losses.__getitem__, default=None)
+        """The step of the one that is best by what the newest measured one has monitored."""
+        rankings = {step: ranking for step in self.steps() if (ranking := self.at(step).ranking())[0]}
+        monitor = rankings[max(rankings)][1] if rankings else _BY_LOSS
+        values = {step: measured.get(monitor.metric) for step, (measured, _) in rankings.items()}
+        costs = {step: monitor.cost(value) for step, value in values.items() if value is not None}
+        return min(costs, key=costs.__getitem__, default=None)
 
     def prune(self, keep: int) -> None:
         """The newest must be known to be whole."""

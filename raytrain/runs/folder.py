@@ -147,6 +147,13 @@ class RunFolder:
     def profile_file(self, rank: int, steps: range, ending: str) -> Location:
         return self.profiles / f"steps-{steps[0]}-{steps[-1]}-rank-{rank}.{ending}"
 
+    @property
+    def tables(self) -> Location:
+        return self.location / "tables"
+
+    def table_file(self, name: str, step: int) -> Location:
+        return self.tables / f"{name}-step-{step}.json"
+
     def file(self, path: str) -> Location:
         return reduce(truediv, path.split("/"), self.location)
 

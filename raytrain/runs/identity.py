@@ -24,8 +24,20 @@ CONTENT_CHANGED = "the data's content has changed"
 _IN_WORDS = {_CONTENT: CONTENT_CHANGED, _START: "it does not start from the same weights"}
 # Where the data lies and how it is read show in its content.
 _READING = (*DataOrigin.model_fields, "chat_template", "on_bad_row", "prepare_on", "workers")
-_NOT_LEARNING = [("train", "on_non_finite"), ("model", "preset"), *(("data", key) for key in _READING)]
-_MAY_BE_FOLDERS = ("model.pretrained", "model.lora.pretrained", "model.config", "data.tokenizer")
+_NOT_LEARNING = [
+    ("train", "on_non_finite"),
+    ("loss", "reward_timeout"),
+    ("model", "preset"),
+    *(("data", key) for key in _READING),
+]
+_MAY_BE_FOLDERS = (
+    "model.pretrained",
+    "model.lora.pretrained",
+    "model.config",
+    "data.tokenizer",
+    "loss.teacher",
+    "loss.reference",
+)
 _LENGTHS = ("train.max_steps", "train.epochs", "train.max_tokens")
 _UNSET = "unset"
 _OPTIONAL = re.compile(r"\+\w+")
@@ -38,6 +50,8 @@ def identity_of(experiment: Experiment, data_fingerprint: str) -> Identity:
         key = dotted(path)
         if key in references:
             identity[key] = Path(value).name  # a project may move
+        elif key == "loss.rewards":
+            identity[key] = _without_folders(public[path])
         elif key == "data.mix":
             identity[key] = value and [part["weight"] for part in value]
         elif key in _MAY_BE_FOLDERS and str(value).startswith("/"):
@@ -104,7 +118,9 @@ def has_same_keys(stored: Identity, experiment: Experiment) -> bool:
     """Whether nothing differs that can be told without reading the data, the weights or another run."""
     current = (sweep_identity if experiment.sweep else identity_of)(experiment, "")
     current |= {
-        key: stored[key] for key in (_CONTENT, _START, "model.revision", "model.lora.revision") if key in stored
+        key: stored[key]
+        for key in (_CONTENT, _START, "model.revision", "model.lora.revision", "loss.revision")
+        if key in stored
     }
     return not differences(stored, current, experiment, experiment.source.stored_defaults)
 

@@ -5,8 +5,18 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 from raytrain.config.plan import Plan
-from raytrain.core.events import CheckpointWritten, Converged, Event, Metrics, Profiled, Started, TimeSpent, WholeBatch
-from raytrain.core.secrets import redact
+from raytrain.core.events import (
+    CheckpointWritten,
+    Converged,
+    Event,
+    Metrics,
+    Profiled,
+    Started,
+    Table,
+    TimeSpent,
+    WholeBatch,
+)
+from raytrain.core.secrets import redact, redacted
 from raytrain.runs.catalog import provenance
 from raytrain.runs.documents import encode, now
 from raytrain.runs.folder import KILLED, Attempt, RunFolder, Status
@@ -30,7 +40,7 @@ class Recorder:
         self._mirrors = Mirrors(run, trackers_for(plan.experiment.tracking, run), self._warn)
         self._plan, self._is_attempting = plan, False
         self._record: RecordWriter | None = None
-        self._val_losses: dict[int, float | None] = {}
+        self._measured: dict[int, dict[str, float | None]] = {}
         self._saved_step, self._converged_at = 0, -1
         self._idle_since, self._startup_s = since, 0.0
 
@@ -70,7 +80,10 @@ class Recorder:
                 assert self._record
                 if line := self._record.add(step, values):
                     self._mirrors.add(line)
-                    self._val_losses |= {step: line["val/loss"]} if "val/loss" in line else {}
+                    if "val/loss" in line:
+                        self._measured[step] = {name: value for name, value in line.items() if name.startswith("val/")}
+            case Table(step, name, columns, rows):
+                self._run.table_file(name, step).write(encode(redacted({"columns": columns, "data": rows})))
             case WholeBatch(size, gathers_outputs):
                 choices = self._plan.choices() | {"parallel.micro_batch_size": size}
                 self._run.update_attempt(choices=choices, gathers_outputs=gathers_outputs)
@@ -84,12 +97,13 @@ class Recorder:
                 assert self._record
                 self._held_lease.confirm()
                 self._record.sync()
-                self._run.checkpoints.at(step).commit(files, state, self._val_losses.get(step))
+                self._run.checkpoints.at(step).commit(files, state, self._measured.get(step), self._experiment.monitor)
                 self._settle_at(step)
                 self._run.checkpoints.prune(self._experiment.checkpoint.keep)
 
     def finish(self, status: Status, cause: str | Exception | None) -> None:
-        cause = cause or ("Its val/loss no longer fell." if self._converged_at > 0 else "It took the last step.")
+        converged = f"Its {self._experiment.monitor.metric} no longer improved."
+        cause = cause or (converged if self._converged_at > 0 else "It took the last step.")
         try:
             self._held_lease.confirm()
             # After a failure the disk may be full. This makes room for saying so.

@@ -1,7 +1,7 @@
 """Samples stacked along a first dimension, as the data hands them to the model."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, is_dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -23,7 +23,8 @@ class Batch:
     first: int = 0
     """The place of its first sample in the global batch."""
     documents: Tensor | None = None
-    """For packed rows: the places at which each row's documents begin, in order, and then `PAST_THE_END`."""
+    """For packed rows: the places at which each row's documents begin, in order, and then `PAST_THE_END`.
+    Where documents share a prefix, a row has two lines: those places, and the document that each continues, or -1."""
     origins: Tensor | None = None
     """Where each row is a microbatch of several samples' tokens: for each token, its sample's place in the global
     batch, and its own place in that sample, which for padding is negative."""
@@ -31,23 +32,38 @@ class Batch:
     """Likewise: the whole global batch's tokens."""
     is_slice: bool = False
     """Whether it has only one context-parallel rank's part of each row. `documents` are those of the whole rows."""
+    rows_per_sample: int = 1
+    """A sample's rows follow one another, as a pair's two answers do."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """What the objective needs besides the target, for each row. The model never sees it."""
+    reading: Callable[..., Tensor] | None = None
+    """What a fused head computes for each labelled token, in place of the summed cross-entropy."""
+
+    @property
+    def row_count(self) -> int:
+        return self.size * self.rows_per_sample
+
+    def ungrouped(self) -> "Batch":
+        """Each row as a sample."""
+        return replace(self, size=self.row_count, first=self.first * self.rows_per_sample, rows_per_sample=1)
 
     def rows(self, start: int, stop: int) -> "Batch":
         stop = min(stop, self.size)
         if stop - start == self.size:
             return self
-        return self._select(lambda value: value[start:stop], stop - start, self.first + start)
+        each = self.rows_per_sample
+        return self._select(lambda value: value[start * each : stop * each], stop - start, self.first + start)
 
     def resized(self, size: int) -> "Batch":
         """Its first samples, repeated if it has too few."""
-        rows = [row % self.size for row in range(size)]
+        rows = [row % self.row_count for row in range(size * self.rows_per_sample)]
         return self._select(lambda one: one[rows] if isinstance(one, Tensor) else [one[row] for row in rows], size, 0)
 
     def _select(self, pick: Callable[[Any], Any], size: int, first: int) -> "Batch":
         def take(value: Any) -> Any:
             if not isinstance(value, Tensor | list) or (isinstance(value, Tensor) and value.ndim == 0):
                 return value
-            if len(value) != self.size:
+            if len(value) != self.row_count:
                 raise InputError(
                     f"data.collate made a value of length {len(value)} from {self.size} samples, so the batch cannot "
                     "be divided among workers and microbatches. Give every tensor and list one row per sample."
@@ -55,8 +71,8 @@ class Batch:
             return pick(value)
 
         # A list has one item per sample, where a tuple has one per field.
-        args, kwargs, target, documents, origins = map_leaves(take, self._contents, into_lists=False)
-        return Batch(size, args, kwargs, target, first, documents, origins, is_slice=self.is_slice)
+        taken = map_leaves(take, self._contents, into_lists=False)
+        return Batch(size, first=first, is_slice=self.is_slice, rows_per_sample=self.rows_per_sample, **taken)
 
     def split(self, size: int) -> list["Batch"]:
         return [self.rows(start, start + size) for start in range(0, self.size, size)]
@@ -92,12 +108,11 @@ class Batch:
         return 0
 
     def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        args, kwargs, target, documents, origins = map_tensors(change, self._contents)
-        return replace(self, args=args, kwargs=kwargs, target=target, documents=documents, origins=origins)
+        return replace(self, **map_tensors(change, self._contents))
 
     @property
-    def _contents(self) -> tuple[Any, ...]:
-        return self.args, self.kwargs, self.target, self.documents, self.origins
+    def _contents(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("args", "kwargs", "target", "documents", "origins", "extras")}
 
 
 @dataclass(frozen=True)
@@ -110,6 +125,26 @@ class Probe(Batch):
 def has_labels(target: Any) -> bool:
     """Whether a target is a tensor of class numbers, among which `IGNORE` may stand."""
     return isinstance(target, Tensor) and target.dtype.is_signed and not target.is_floating_point()
+
+
+def labelled_places(labels: Tensor) -> Tensor:
+    """Within all rows, one after another."""
+    return (labels.flatten() != IGNORE).nonzero().squeeze(1)
+
+
+def concatenated(parts: Sequence[Any], *, into_lists: bool = True) -> Any:
+    """Of nested values that are built alike. What has no rows is taken from the first."""
+
+    def join(values: Sequence[Any]) -> Any:
+        if isinstance(first := values[0], Tensor) and first.ndim:
+            return torch.cat(list(values))
+        return [item for value in values for item in value] if isinstance(first, list) else first
+
+    leaves: list[list[Any]] = [[] for _ in parts]
+    for part, own in zip(parts, leaves, strict=True):
+        map_leaves(lambda leaf, own=own: own.append(leaf) or leaf, part, into_lists=into_lists)  # type: ignore[misc]
+    joined = map(join, zip(*leaves, strict=True))
+    return map_leaves(lambda _leaf: next(joined), parts[0], into_lists=into_lists) if parts[1:] else parts[0]
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -128,7 +163,7 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):
         return value
     if is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in fields(value) if field.init}
+        return {one.name: getattr(value, one.name) for one in fields(value) if one.init}
     return None
 
 

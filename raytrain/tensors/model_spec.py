@@ -103,6 +103,8 @@ class ModelSpec:
     has_document_attention: bool = False
     """Samples that are packed into a row give what they give alone, and their attention costs no more."""
 
+    has_attention_hook: bool = False
+    """Given `documents`, it reaches across tokens only through `AROUND_ATTENTION`, where a KV cache can sit."""
     has_sound_probe: bool = False
     """It takes its `probe_inputs`, and if its task is causal, no output depends on a later token."""
 

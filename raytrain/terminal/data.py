@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from raytrain.data.preview import Preview
 
 _LINE_EVERY_S = 10
-_WIDEST_BAR = 40
+_WIDEST_BAR, _LABELS_SHOWN = 40, 20
 
 
 @contextmanager
@@ -43,7 +43,10 @@ def show_counts(counts: dict[str, Any], is_chat: bool, output: Output) -> None:
     if counts["tokens"]:
         trained = f", {counts['trained_tokens']:,} of them trained on" * is_chat
         rows = counted(counts["documents"], "conversation" if is_chat else "document")
-        output.labelled("Tokens", f"{counts['tokens']:,} in {rows}{trained}; vocabulary {counts['vocab_size']:,}")
+        if counts["vocab_size"]:
+            output.labelled("Tokens", f"{counts['tokens']:,} in {rows}{trained}; vocabulary {counts['vocab_size']:,}")
+        if names := counts["labels"]:
+            output.labelled("Labels", ", ".join(names[:_LABELS_SHOWN]) + ", ..." * (len(names) > _LABELS_SHOWN))
         lost = f"{counts['cut']:,} cut short, {counts['dropped']:,} dropped for want of an answer, " * is_chat
         unlearned = f"{counts['unlearned']:,} marked as not to be learned, " * bool(counts["unlearned"])
         output.labelled("Rows", f"{lost}{unlearned}{counts['skipped']:,} skipped as bad")

@@ -16,6 +16,8 @@ from raytrain.terminal.messages import MessageView
 from raytrain.terminal.output import Output, printable
 from raytrain.terminal.summary import plan_rows
 
+_PROMPT_SHOWN = 160
+
 
 class TerminalView(MessageView):
     def __init__(self, output: Output, *, live: bool) -> None:
@@ -66,12 +68,18 @@ class TerminalView(MessageView):
         self._step_time_s = None
 
     def metrics(self, step: int, values: dict[str, float]) -> None:
-        if "train/loss" in values:
+        if "perf/step_time_s" in values:
             self._bar.update(self._task, completed=step)
             self._show(self._progress(step, values))
         if "val/loss" in values:
             measured = "  ".join(f"{name} {value:.4f}" for name, value in values.items() if name.startswith("val/"))
             self._output.line(f"step {step}/{self._steps}  {measured}")
+
+    def generated(self, rows: Sequence[Sequence[str]]) -> None:
+        for prompt, completion in rows:
+            start = "..." * (len(prompt) > _PROMPT_SHOWN)
+            self._output.labelled("Prompt", start + " ".join(prompt[-_PROMPT_SHOWN:].split()))
+            self._output.labelled("Writes", " ".join(completion.split()))
 
     def profiled(self, run: RunFolder, profile: Profiled) -> None:
         trace = run.profile_file(profile.rank, profile.steps, "json.gz")
@@ -85,6 +93,7 @@ class TerminalView(MessageView):
         parts = [
             f"{'step ' if self._bar.disable else ''}{step}/{self._steps}",
             f"loss {values['train/loss']:.4f}",
+            *([f"reward {values['train/reward']:.3f}"] if "train/reward" in values else []),
             f"lr {values['train/lr']:.1e}",
             f"grad {values['train/grad_norm']:.2f}",
             f"{values[f'perf/{unit}_per_s']:,.0f} {short}/s",

@@ -40,6 +40,13 @@ def plan_rows(plan: Plan) -> Rows:
         model += [f"{plan.trained_parameters:,} of them trained"] * (plan.trained_parameters != plan.parameters)
     model += ["frozen in nf4"] * bool(getattr(experiment.model, "quantize", None))
     yield "Model", ", ".join(model)
+    if not (loss := experiment.loss).is_supervised:
+        frozen = (
+            f", {loss.frozen_key} {loss.frozen_model} ({counted(plan.frozen.parameters, 'parameter')})"
+            if plan.frozen
+            else ""
+        )
+        yield "Loss", loss.type + frozen
 
     samples = f"{data.train_samples:,} training and {data.val_samples:,} validation samples"
     about = "about " * (data.longest_sample != data.tokens_per_sample)
@@ -110,7 +117,9 @@ def _abridged(modules: tuple[str, ...]) -> str:
 
 def result_rows(result: Result, experiment: Experiment) -> Rows:
     losses = [
-        f"{name} {value:.4f}" for name in ("train/loss", "val/loss") if (value := result.metrics.get(name)) is not None
+        f"{name} {value:.4f}"
+        for name in dict.fromkeys(["train/loss", "val/loss", experiment.monitor.metric])
+        if (value := result.metrics.get(name)) is not None
     ]
     yield result.status.capitalize(), ", ".join([f"{result.run} at step {result.step:,}", *losses])
     if result.mean_step_time_s:

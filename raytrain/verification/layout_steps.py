@@ -7,7 +7,7 @@ from raytrain.core.events import DriverLink, Metrics
 from raytrain.engine.callbacks.compilation import compiler_settings
 from raytrain.engine.checkpoints.tensor_files import write_tensors
 from raytrain.engine.setup import set_up
-from raytrain.models.build import build_model
+from raytrain.models.build import model_for
 from raytrain.runs.folder import RunFolder
 from raytrain.storage.location import Location
 
@@ -21,7 +21,7 @@ def last_weights(run: RunFolder) -> Location:
 
 
 def probe(plan: Plan, run: RunFolder, link: DriverLink, *, steps: int) -> None:
-    training, numbers = set_up(plan, link, build_model(plan.experiment, plan.data.vocab_size)), range(1, steps + 1)
+    training, numbers = set_up(plan, link, model_for(plan.experiment, plan.data)), range(1, steps + 1)
     model = training.parallel_model
     with compiler_settings(), closing(training.loader.train(numbers)) as batches:
         for step, batch in zip(numbers, batches, strict=True):

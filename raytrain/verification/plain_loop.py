@@ -15,19 +15,18 @@ from raytrain.data.samples import SampleSource
 from raytrain.data.sources import open_source
 from raytrain.engine.independence.exact_dropout import calibrate
 from raytrain.engine.independence.trial import TrialPass, TrialSamples
-from raytrain.engine.objectives.losses import build_loss
 from raytrain.engine.optim.optimizers import build_optimizer
 from raytrain.engine.optim.schedules import build_schedule
 from raytrain.engine.step import seed_step
-from raytrain.models.build import build_model
+from raytrain.models.build import model_for
 from raytrain.models.modes import set_training_mode
 from raytrain.parallel.build import draws_for
 from raytrain.parallel.dropout.draws import Draws
 from raytrain.parallel.dropout.positions import LOSS
 from raytrain.parallel.mesh import ALONE
 from raytrain.tensors import devices
-from raytrain.tensors.batch import IGNORE, has_labels
 from raytrain.tensors.model_spec import ModelSpec
+from raytrain.verification.plain_losses import PlainLosses
 
 
 @dataclass
@@ -45,7 +44,7 @@ def train_plainly(plan: Plan, steps: int, nudge: float = 0.0) -> Trajectory:
     experiment, trajectory = plan.experiment, Trajectory()
     device = devices.current_device(plan.workers.gpu and devices.count_gpus() > 0)
     devices.allow_tf32(device, allowed=False)
-    spec = build_model(experiment, plan.data.vocab_size)
+    spec = model_for(experiment, plan.data)
     model, balance = spec.whole(device, compact=True), spec.mixture and spec.mixture.balance
     set_training_mode(spec, dropout=plan.dropout)
     own = {name: weight for name, weight in model.named_parameters() if name not in spec.frozen_base}
@@ -54,7 +53,7 @@ def train_plainly(plan: Plan, steps: int, nudge: float = 0.0) -> Trajectory:
 
     source = open_source(experiment, plan.data)
     batches, draws = Batches(source, experiment), _exact_dropout(plan, spec, source, device)
-    loss_function = build_loss(experiment.loss, device, plan.description.get("problem_type"))
+    losses = PlainLosses(plan, spec, device)
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     optimizer = build_optimizer(experiment.optimizer, trained, model)
     schedule = build_schedule(experiment.lr_scheduler, optimizer, plan.steps)
@@ -62,7 +61,7 @@ def train_plainly(plan: Plan, steps: int, nudge: float = 0.0) -> Trajectory:
 
     router_logits = _recorded(model, balance.routers if balance else {})
     for step in range(1, steps + 1):
-        batch = spec.adapt(batches.train(step).to(device))
+        batch = spec.adapt(losses.prepare(step, batches.train(step).to(device)))
         optimizer.zero_grad()
         router_logits.clear()
         seed_step(experiment.seed, step, draws, device)
@@ -70,15 +69,14 @@ def train_plainly(plan: Plan, steps: int, nudge: float = 0.0) -> Trajectory:
         with draws.running(batch):
             output = model(*batch.args, **batch.kwargs)
         with draws.running(batch, LOSS):
-            terms = loss_function(output, batch.target)
+            loss = losses.mean(output, batch)
         if not plan.dropout and devices.generator_state(device) != drawn_before:
             raise InputError(
                 "The model or the loss draws random numbers even in evaluation mode, so layouts cannot be compared. "
                 "Leave train.exact_dropout on, or draw them in the dataset, where they follow from the sample."
             )
-        loss = torch.stack([_mean(values, batch.target) for values in terms.values()]).sum()
         if balance:
-            real = batch.real_tokens(ends_at_last_label=experiment.data.has_conversations)
+            real = batch.real_tokens(ends_at_last_label=experiment.data.ends_at_last_label)
             loss = loss + balance.of_layers(router_logits, real)
         loss.backward()
         gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
@@ -115,12 +113,6 @@ def _recorded(model: nn.Module, routers: Mapping[str, int]) -> list[Tensor]:
     for name, place in routers.items():
         model.get_submodule(name).register_forward_hook(partial(record, place))
     return logits
-
-
-def _mean(values: Tensor, target: Any) -> Tensor:
-    if has_labels(target) and values.numel() == target.numel():
-        values = values.flatten()[target.flatten() != IGNORE]
-    return values.sum() / max(values.numel(), 1)
 
 
 def _on_host(tensors: dict[str, Any]) -> dict[str, Tensor]:

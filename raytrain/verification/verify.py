@@ -34,9 +34,8 @@ def verify(experiment: Experiment, view: View, steps: int) -> VerifyResult:
         with prepared(experiment, view) as (experiment, data, _):
             with open_cluster(in_process=False) as cluster:
                 with working_in(experiment.working_dir):
-                    plan = replace(
-                        make_plan(experiment, data, cluster.resources), dropout=experiment.train.exact_dropout
-                    )
+                    plan = make_plan(experiment, data, cluster.resources)
+                plan = replace(plan, dropout=plan.dropout and experiment.train.exact_dropout)
                 view.planned(plan)
                 cluster.launch(partial(probe, steps=min(steps, plan.steps)), plan, run, DriverLink(handle))
             view.note("Taking the same steps in one plain process.")

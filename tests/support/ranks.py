@@ -38,7 +38,7 @@ from tests.support import checked_group
 from tests.support.nccl_replay import replay
 
 import_extra("peft", "The tests")  # as raytrain imports it
-TIMEOUT_S, _GRACE_S = 300, 5
+TIMEOUT_S, _GRACE_S = int(os.environ.get("RT", 300)), 5
 # Ranks fork from a process that has imported everything, but has run no threads and has not touched CUDA.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
@@ -124,7 +124,8 @@ def train_on_ranks(experiment, *, inspect=None, fresh=True, stop_at=None, compil
 
 
 def verify_on_ranks(experiment, steps=3):
-    plan = replace(plan_of(in_fp32(experiment)), dropout=experiment.train.exact_dropout)
+    plan = plan_of(in_fp32(experiment))
+    plan = replace(plan, dropout=plan.dropout and experiment.train.exact_dropout)
     run, events = RunFolder(Location(experiment.storage), "verify", 1), []
     on_ranks(plan.degrees.workers, _probe, plan, run, steps, handle=events.append, gpu=plan.workers.gpu)
     return compare(plan, run, [event.values for event in events if isinstance(event, Metrics)])

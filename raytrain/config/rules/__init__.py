@@ -9,8 +9,8 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from raytrain.config.layout import partitions
-from raytrain.config.rules import data, layout, learning, naming, speed
+from raytrain.config.layout import partitions, splittable_length
+from raytrain.config.rules import data, layout, learning, naming, objectives, speed
 from raytrain.config.rules.base import Conflict, Conflicts, Rules
 from raytrain.config.schema.running import Parallel
 
@@ -23,6 +23,7 @@ def conflicts(sections: Mapping[str, Any]) -> Conflicts:
     yield from _broken(naming.rules, sections)
     yield from _broken(data.rules, sections)
     yield from _broken(learning.rules, sections)
+    yield from _broken(objectives.rules, sections)
     yield from _broken(speed.rules, sections)
     stated = sections["scaling"].num_workers if "scaling" in sections else None
     if not isinstance(stated, list):
@@ -47,7 +48,7 @@ def workable_counts(sections: Mapping[str, Any]) -> Iterator[int]:
 def workable_partitions(sections: Mapping[str, Any]) -> Iterator[Parallel]:
     """The `parallel` sections, with their degrees and schedule filled in, that a stated number of workers allows."""
     batch = sections["train"].global_batch_size if "train" in sections else None
-    length = getattr(sections.get("data"), "sequence_length", None) or 0
+    length = splittable_length(sections.get("data"), sections.get("loss"))
     for parallel in partitions(sections["parallel"], sections["scaling"].num_workers, batch, length):
         if not any(_broken(layout.rules, {**sections, "parallel": parallel})):
             yield parallel

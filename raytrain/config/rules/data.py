@@ -4,7 +4,7 @@ import codecs
 
 from raytrain.config.rules.base import Conflict, Conflicts, Rules
 from raytrain.config.schema.base import Section
-from raytrain.config.schema.data import DataOrigin, Files, SyntheticData, TextData, TokenData
+from raytrain.config.schema.data import DataOrigin, Files, Sources, SyntheticData, TextData, TokenData
 from raytrain.core.text import listed
 
 rules = Rules()
@@ -18,7 +18,7 @@ def _given(section: Section, *keys: str) -> list[str]:
 
 @rules.add
 def each_source_is_named_once(data: Section) -> Conflicts:
-    if not isinstance(data, Files):
+    if not isinstance(data, Sources):
         return
     for key in _given(data, *DataOrigin.model_fields) if data.mix else ():
         yield Conflict((f"data.{key}", "data.mix"), "with data.mix, each part has its own. Move it there.")
@@ -35,7 +35,7 @@ def each_source_is_named_once(data: Section) -> Conflicts:
         yield from _reading_conflicts(data, part, within)
 
 
-def _reading_conflicts(data: Files, part: DataOrigin, within: str) -> Conflicts:
+def _reading_conflicts(data: Sources, part: DataOrigin, within: str) -> Conflicts:
     if isinstance(data, TokenData):
         for key in _given(part, "dataset", "format", "encoding", "columns"):
             yield Conflict((f"{within}.{key}",), "ready tokens are read from .npy and .bin files alone. Remove this.")

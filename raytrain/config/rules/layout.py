@@ -5,9 +5,10 @@ import math
 from raytrain.config.layout import CHUNKED_SCHEDULES, degrees, divisors, microbatch_need, schedule_of, stage_count
 from raytrain.config.rules.base import Conflict, Conflicts, Rules, near
 from raytrain.config.schema.base import Section, UserCode
+from raytrain.config.schema.evaluation import Eval
 from raytrain.config.schema.learning import Train
 from raytrain.config.schema.model import Llama, Transformer
-from raytrain.config.schema.running import Eval, Parallel, Performance, Scaling
+from raytrain.config.schema.running import Parallel, Performance, Scaling
 from raytrain.core.text import counted, listed
 
 rules = Rules()

@@ -4,9 +4,10 @@ from raytrain.config.layout import divisors
 from raytrain.config.rules.base import Conflict, Conflicts, Rules, near
 from raytrain.config.schema.base import Section
 from raytrain.config.schema.data import Loading
+from raytrain.config.schema.evaluation import Eval
 from raytrain.config.schema.learning import DEFAULT_RATES, Decay, Descent, Train, WarmUp, Wsd, in_steps
 from raytrain.config.schema.model import FromHub, HuggingFace, Llama, Transformer
-from raytrain.config.schema.running import Eval, Sample
+from raytrain.config.schema.running import Sample
 from raytrain.core.text import listed
 
 rules = Rules()
@@ -48,7 +49,7 @@ def heads_divide_the_width(model: Section) -> Conflicts:
 
 @rules.add
 def model_can_read_the_data(model: Section, data: Loading) -> Conflicts:
-    if not isinstance(model, Transformer):
+    if not isinstance(model, Transformer) or data.task:
         return
     if not (length := data.sequence_length):
         for key in ("vocab_size", "max_seq_len"):
@@ -69,7 +70,7 @@ def model_can_read_the_data(model: Section, data: Loading) -> Conflicts:
 
 @rules.add
 def sample_needs_a_tokenizer(sample: Sample | None, data: Loading) -> Conflicts:
-    if sample and not data.parts:
+    if sample and (not data.parts or data.task):
         yield Conflict(("sample",), "needs `text`, `chat` or `tokens` data. Set `sample` to null.")
 
 

@@ -22,6 +22,7 @@ Reference = Annotated[
 Duration = Annotated[
     str, Field(pattern=r"^(0\.\d*[1-9]|[1-9]\d{0,8}(\.\d+)?) ?[smh]$", title="a duration such as `90s`, `10m` or `2h`")
 ]
+Wait = Duration | Annotated[float, Field(gt=0, le=1e6)]
 
 
 class RelativeToFile:

@@ -19,9 +19,24 @@ from raytrain.config.schema.base import (
     by_type,
     tagged,
 )
+from raytrain.config.schema.model import Task
 
 Paths = Annotated[Text | Annotated[list[Text], Field(min_length=1)] | None, RelativeToFile]
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+Column = Literal[
+    "text",
+    "prompt",
+    "completion",
+    "messages",
+    "chosen",
+    "rejected",
+    "anchor",
+    "positive",
+    "negative",
+    "label",
+    "text_pair",
+    "image",
+]
 BUILT_IN_TOKENIZERS = ("byte", "char", "bpe")
 NAMED_TEMPLATES = ("chatml", "llama3", "gemma", "phi3", "alpaca")
 
@@ -36,6 +51,14 @@ class Loading(Section):
 
     is_user_code: ClassVar[bool] = False
     has_conversations: ClassVar[bool] = False
+    ends_at_last_label: ClassVar[bool] = False
+    """Whether what follows a row's last label is padding."""
+    task: ClassVar[Task | None] = None
+    """The head that the model must have."""
+    needs_loss: ClassVar[str] = ""
+    """The losses that can learn from it, in words, if it has no labels for the usual one."""
+    is_labelled: ClassVar[bool] = False
+    """Whether each sample has classes or a number, from which the model's head follows."""
 
     type: str
     shuffle: bool = True
@@ -74,6 +97,11 @@ class Loading(Section):
     def leaves_length_open(self) -> bool:
         """Whether the model is to give the sequence length."""
         return False
+
+    @property
+    def is_random(self) -> bool:
+        """Whether loading a sample may draw from the global generators, and take long."""
+        return self.is_user_code
 
     @property
     def least_vocab_size(self) -> int:
@@ -115,8 +143,8 @@ class DataOrigin(Section):
     """How rows are stored. `auto`: by each file's ending, and otherwise plain text."""
     encoding: Text | Auto = "auto"
     """Such as `cp1252`. `auto`: UTF-8, UTF-16 or UTF-32."""
-    columns: dict[Literal["text", "prompt", "completion", "messages"], Text] = Field(default_factory=dict)
-    """What your rows call `text`, or `prompt` and `completion`, or `messages`. Default: their usual names."""
+    columns: dict[Column, Text] = Field(default_factory=dict)
+    """What your rows call the columns that this type of data has. Default: their usual names."""
 
 
 class MixPart(DataOrigin):
@@ -124,28 +152,33 @@ class MixPart(DataOrigin):
     """Its share of the samples, relative to the other parts'."""
 
 
-class Files(Sequences, DataOrigin):
+class Sources(Loading, DataOrigin):
+    """Files that raytrain reads."""
+
     column_sets: ClassVar[tuple[set[str], ...]] = ({"text"},)
     """The keys of `columns` that go together."""
 
     mix: Annotated[list[MixPart], Field(min_length=1, max_length=256)] | None = None
     """In place of `path`: several sources, each drawn from by its weight."""
+    val_fraction: Fraction = 0.1
+    """The share that is held out of a source that names no validation data."""
+    on_bad_row: Literal["stop", "skip"] = "stop"
+    """What a row that cannot be read does, or a binary file among texts. `prepare` lists the skipped ones."""
+
+    @property
+    def parts(self) -> list[MixPart]:
+        return self.mix or [MixPart(**{key: getattr(self, key) for key in DataOrigin.model_fields})]
+
+
+class Files(Sequences, Sources):
     tokenizer: Annotated[Text, RelativeToFile] = "auto"
     """`byte`, `char`, `bpe` to train one, or a Hugging Face id or folder. `auto`: a pretrained model's, else `byte`."""
     special_tokens: list[Text] = Field(default_factory=list)
     """Tokens to add to the tokenizer. A pretrained model gets rows for them, which are trained, also under LoRA."""
     vocab_size: Size | None = None
     """Of a `bpe` to train (default 8,192), or of ready tokens (default: the tokenizer's, else up to the largest id)."""
-    val_fraction: Fraction = 0.1
-    """The share that is held out of a source that names no validation data."""
-    on_bad_row: Literal["stop", "skip"] = "stop"
-    """What a row that cannot be read does, or a binary file among texts. `prepare` lists the skipped ones."""
     prepare_on: Literal["driver", "cluster"] | Auto = "auto"
     """Where text is tokenized: `cluster` is through Ray Data. `auto`: there, from 256 MB of files on."""
-
-    @property
-    def parts(self) -> list[MixPart]:
-        return self.mix or [MixPart(**{key: getattr(self, key) for key in DataOrigin.model_fields})]
 
     @property
     def adds_tokens(self) -> bool:
@@ -170,32 +203,12 @@ class TextData(Continuous):
         return self.vocab_size or (256 if self.tokenizer in ("byte", "auto") else 1)
 
 
-class ChatData(Files):
-    """Conversations, or prompts with their completions. By default only the answers are trained on."""
+class Examples(Files):
+    """Each row is an example by itself."""
 
-    has_conversations = True
-    column_sets = ({"messages"}, {"prompt", "completion"})
-
-    type: Literal["chat"] = "chat"
-    """Selects this data."""
     seq_len: SizeOrAuto = 1024
-    """Tokens in a sample, at most. Longer conversations are cut. Default: `auto`, as many as the model can read, or
-    1,024 if it states no limit. With `packing`, no more than the longest conversation needs."""
-    packing: bool = False
-    """Fill each sample with several conversations, which do not see each other. Otherwise a batch is padded."""
-    chat_template: Annotated[Text | None, RelativeToFile] = None
-    """`chatml`, `llama3`, `gemma`, `phi3` or `alpaca`; or a Jinja template, or its file. Default: the tokenizer's,
-    else a plain one."""
-    train_on_prompts: bool = False
-    """Train on every token up to the last answer's end, and not on the answers alone."""
-
-    @property
-    def packed_length(self) -> int:
-        return self.seq_len if self.packing else 0
-
-    @property
-    def is_padded(self) -> bool:
-        return not self.packing and self.collate is None
+    """Tokens in an example, at most. Longer ones are cut. Default: `auto`, as many as the model can read, or 1,024
+    if it states no limit. With `packing`, no more than the longest conversation needs."""
 
     @property
     def leaves_length_open(self) -> bool:
@@ -207,6 +220,108 @@ class ChatData(Files):
         if isinstance(value, dict) and value.get("seq_len") == "auto":
             return {key: item for key, item in value.items() if key != "seq_len"}
         return value
+
+
+class Templated(Examples):
+    chat_template: Annotated[Text | None, RelativeToFile] = None
+    """`chatml`, `llama3`, `gemma`, `phi3` or `alpaca`; or a Jinja template, or its file. Default: the tokenizer's,
+    else a plain one."""
+
+
+class ChatData(Templated):
+    """Conversations, or prompts with their completions. By default only the answers are trained on."""
+
+    has_conversations = ends_at_last_label = True
+    column_sets = ({"messages"}, {"prompt", "completion"})
+
+    type: Literal["chat"] = "chat"
+    """Selects this data."""
+    packing: bool = False
+    """Fill each sample with several conversations, which do not see each other. Otherwise a batch is padded."""
+    train_on_prompts: bool = False
+    """Train on every token up to the last answer's end, and not on the answers alone."""
+
+    @property
+    def packed_length(self) -> int:
+        return self.seq_len if self.packing else 0
+
+    @property
+    def is_padded(self) -> bool:
+        return not self.packing and self.collate is None
+
+
+class PreferenceData(Templated):
+    """A prompt with a `chosen` and a `rejected` answer, or with one `completion` and its `label`."""
+
+    ends_at_last_label = True
+    needs_loss = "dpo, ipo, simpo, orpo, kto or reward"
+    column_sets = ({"prompt", "chosen", "rejected"}, {"prompt", "completion", "label"})
+
+    type: Literal["preference"] = "preference"
+    """Selects this data."""
+
+
+class PromptData(Templated):
+    """Prompts for the model to answer. A row's other columns go to the reward functions."""
+
+    ends_at_last_label = True
+    needs_loss = "grpo"
+    column_sets = ({"prompt"},)
+
+    type: Literal["prompts"] = "prompts"
+    """Selects this data."""
+
+
+class PairData(Examples):
+    """An `anchor` and a `positive` that belong together, and any `negative` texts that do not."""
+
+    task = "embedding"
+    needs_loss = "contrastive, or your own"
+    column_sets = ({"anchor", "positive", "negative"},)
+
+    type: Literal["pairs"] = "pairs"
+    """Selects this data."""
+
+
+class Labelled(Sources):
+    is_labelled = True
+
+    problem_type: Literal["single_label", "multi_label", "regression"] | Auto = "auto"
+    """`auto`: `multi_label` if labels are lists, `regression` if they are numbers and some have a decimal point."""
+    label_separator: Text | None = None
+    """What stands between several labels in one cell, such as `;`."""
+
+
+class ClassificationData(Examples, Labelled):
+    """A `text`, and perhaps a `text_pair`, with a `label`: a class, several, or a number."""
+
+    task = "sequence_classification"
+    column_sets = ({"text", "text_pair", "label"},)
+
+    type: Literal["classification"] = "classification"
+    """Selects this data."""
+
+
+class ImageData(Labelled):
+    """A folder for each class, or a table with an `image` and its `label`."""
+
+    task = "image_classification"
+    column_sets = ({"image", "label"},)
+
+    type: Literal["images"] = "images"
+    """Selects this data."""
+    image_size: Annotated[int, Field(ge=1, le=16384)] | None = None
+    """The side in pixels, for a model that brings no preprocessing. Default: its configuration's, or 224."""
+    augment: list[Literal["random_resized_crop", "horizontal_flip", "vertical_flip", "color_jitter"]] = Field(
+        default_factory=list
+    )
+    """Random changes of each training image, in order, before the model's own preprocessing."""
+    transform: Annotated[Reference | None, RelativeToFile] = None
+    """Your own, after those: a function from a Pillow image to another."""
+
+    @property
+    def is_random(self) -> bool:
+        return True
 
 
 class TokenData(Continuous):
@@ -246,6 +361,11 @@ class UserData(UserCode, Loading):
 Data = Annotated[
     Annotated[TextData, tagged("text")]
     | Annotated[ChatData, tagged("chat")]
+    | Annotated[PreferenceData, tagged("preference")]
+    | Annotated[PromptData, tagged("prompts")]
+    | Annotated[PairData, tagged("pairs")]
+    | Annotated[ClassificationData, tagged("classification")]
+    | Annotated[ImageData, tagged("images")]
     | Annotated[TokenData, tagged("tokens")]
     | Annotated[SyntheticData, tagged("synthetic")]
     | Annotated[UserData, tagged(USER_CODE)],

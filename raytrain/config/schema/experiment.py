@@ -9,21 +9,13 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from raytrain.config.schema.base import RelativeToFile, Section, Text, UserCode
 from raytrain.config.schema.data import Data
+from raytrain.config.schema.evaluation import Eval, Monitor
 from raytrain.config.schema.kubernetes import Kubernetes
-from raytrain.config.schema.learning import (
-    AdamW,
-    Constant,
-    CrossEntropy,
-    Loss,
-    LrScheduler,
-    Optimizer,
-    StartFrom,
-    Train,
-)
-from raytrain.config.schema.model import Model
+from raytrain.config.schema.learning import AdamW, Constant, LrScheduler, Optimizer, StartFrom, Train
+from raytrain.config.schema.loss import CrossEntropy, Loss
+from raytrain.config.schema.model import HuggingFace, Model, Task
 from raytrain.config.schema.running import (
     CheckpointConfig,
-    Eval,
     Logging,
     Parallel,
     Performance,
@@ -145,9 +137,37 @@ class Experiment(Section):
         return self._source
 
     @property
+    def task(self) -> Task | None:
+        """The head that the loss or the data needs, if either says."""
+        return self.loss.task or self.data.task
+
+    @property
     def reads_logits(self) -> bool:
-        """Whether the user's code is given the model's output, which must then be whole."""
-        return isinstance(self.loss, UserCode) or bool(self.eval.metrics)
+        """Whether the user's code is given the model's output."""
+        return isinstance(self.loss, UserCode) or bool(self.eval.own_metrics)
+
+    @property
+    def needs_whole_logits(self) -> bool:
+        return self.reads_logits or bool(self.eval.metrics) or self.task not in (None, "causal")
+
+    @property
+    def monitor(self) -> Monitor:
+        return self.eval.monitor_under(self.loss.type)
+
+    @property
+    def generations(self) -> int:
+        """At each evaluation."""
+        if self.eval.generations != "auto":
+            return self.eval.generations
+        return 2 if self.task == "causal" and self.loss.data_types else 0
+
+    def with_frozen_model(self) -> "Experiment":
+        """With the loss's teacher or reference in place of the model, and nothing that is said of the model alone."""
+        revision = getattr(self.loss, "revision", None)
+        model = HuggingFace(pretrained=self.loss.frozen_model, revision=revision, task="causal", freeze=["*"])
+        parallel = self.parallel.model_copy(update={"split": "auto", "tensor_plan": None, "sequence_dim": 1})
+        performance = self.performance.model_copy(update={"float8": False})
+        return self.model_copy(update={"model": model, "parallel": parallel, "performance": performance})
 
     @property
     def has_open_length(self) -> bool:
@@ -175,9 +195,12 @@ class Experiment(Section):
         """The user's code that this experiment names, by key."""
         sections = {**dict(self), **{f"callbacks.{index}": item for index, item in enumerate(self.callbacks)}}
         sections |= {f"eval.metrics.{name}": metric for name, metric in self.eval.metrics.items()}
+        sections |= {f"loss.rewards.{index}": one for index, one in enumerate(getattr(self.loss, "rewards", ()))}
         sections |= {f"sweep.{key}": section for key, section in self.sweep or ()}
         named = {f"{key}.type": section.type for key, section in sections.items() if isinstance(section, UserCode)}
-        return named | ({"data.collate": self.data.collate} if self.data.collate else {})
+        return named | {
+            f"data.{key}": one for key in ("collate", "transform") if (one := getattr(self.data, key, None))
+        }
 
     def _spelled(self, value: Any, path: KeyPath) -> Any:
         verbatim = self._source.verbatim

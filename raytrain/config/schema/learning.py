@@ -20,18 +20,6 @@ from raytrain.config.schema.base import (
 )
 
 
-class CrossEntropy(Section):
-    """Cross-entropy between logits and class labels. A `type: hf` classifier gets the loss of its `problem_type`."""
-
-    type: Literal["cross_entropy"] = "cross_entropy"
-    """Selects this loss."""
-
-
-Loss = Annotated[
-    Annotated[CrossEntropy, tagged("cross_entropy")] | Annotated[UserCode, tagged(USER_CODE)], by_type("cross_entropy")
-]
-
-
 class Group(Section):
     match: Text | Annotated[list[Text], Field(min_length=1)]
     """Modules or weights, by name; `*` stands for any text."""
@@ -169,9 +157,9 @@ def in_steps(steps_or_fraction: float, total: int) -> int:
 
 class EarlyStoppingConfig(Section):
     patience: Count = 3
-    """The run finishes after so many evaluations in a row without a new best `val/loss`."""
+    """The run finishes after so many evaluations in a row without a new best `eval.monitor`."""
     min_delta: NonNegative = 0.0
-    """By how much a loss must beat the best to count as new."""
+    """By how much a value must beat the best to count as new."""
 
 
 class Train(Section):
@@ -196,8 +184,10 @@ class Train(Section):
     on_non_finite: Literal["stop", "skip"] = "stop"
     """What a NaN or infinite loss or gradient does: end the run, or leave the weights as they are for that step.
     It may change when a run resumes."""
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The decay of an exponential moving average of the weights, which is evaluated and exported in their place."""
     early_stopping: EarlyStoppingConfig | None = None
-    """Finish when `val/loss` no longer falls. Each new best is saved. `{}` takes the defaults."""
+    """Finish when `eval.monitor` no longer improves. Each new best is saved. `{}` takes the defaults."""
 
 
 class StartFrom(Section):

@@ -22,13 +22,16 @@ from raytrain.config.schema.base import (
 )
 
 Patterns = Annotated[list[Text], Field(min_length=1)]
-Task = Literal["causal", "seq2seq", "sequence_classification", "token_classification", "image_classification"]
+Task = Literal[
+    "causal", "seq2seq", "sequence_classification", "token_classification", "image_classification", "embedding"
+]
 CLASS_ENDINGS: dict[Task, str] = {
     "causal": "ForCausalLM",
     "seq2seq": "ForSeq2SeqLM",
     "sequence_classification": "ForSequenceClassification",
     "token_classification": "ForTokenClassification",
     "image_classification": "ForImageClassification",
+    "embedding": "",
 }
 
 
@@ -163,7 +166,7 @@ class HuggingFace(FromHub):
     """Changes to its configuration. Without `pretrained` the weights are random, and this is the whole configuration:
     a mapping with `model_type`, or the id or folder of a model to take it from."""
     task: Task | Auto = "auto"
-    """Which head it has. `auto`: that of the pretrained model, or else a language model's."""
+    """Which head it has. `auto`: what the data or the loss needs, else the pretrained model's, else `causal`."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model and its tokenizer."""
 
@@ -172,7 +175,7 @@ class HuggingFace(FromHub):
         if self.task != "auto":
             return self.task
         stated = next(iter(architectures or ()), "")
-        own = (task for task, ending in CLASS_ENDINGS.items() if stated.endswith(ending))
+        own = (task for task, ending in CLASS_ENDINGS.items() if ending and stated.endswith(ending))
         return next(own, "seq2seq" if is_encoder_decoder else "causal")
 
 

@@ -13,13 +13,12 @@ from raytrain.config.schema.base import (
     RelativeToFile,
     Section,
     Text,
-    UserCode,
+    Wait,
     seconds,
 )
 
 Degree = Annotated[int, Field(ge=1, le=2**20)]
 WorkerRange = Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(min_length=2, max_length=2)]
-Wait = Duration | Annotated[float, Field(gt=0, le=1e6)]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", title="a variable's name")]
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"]
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -150,22 +149,11 @@ class Remote(Section):
         return {name: os.environ[name] for name in self.env if name in os.environ}
 
 
-class Eval(Section):
-    every: Count | Literal["epoch"] | None = None
-    """Steps between evaluations, or `epoch` for one as each ends. There is always one after the last step."""
-    max_samples: Count | None = None
-    """Use only the first so many validation samples. Default: all."""
-    at_start: bool | Auto = "auto"
-    """Also evaluate before the first step, as step 0. `auto`: if the weights have been trained before."""
-    metrics: dict[Text, UserCode] = Field(default_factory=dict)
-    """Your own, by name. Each takes `(output, target)` and gives unreduced values, as a loss does."""
-
-
 class CheckpointConfig(Section):
     every: Count | Duration = "10m"
     """Steps or time between checkpoints. There is always one after the last step."""
     keep: Count = 3
-    """How many of the newest to keep. The one with the best `val/loss` is kept as well."""
+    """How many of the newest to keep. The one with the best `eval.monitor` is kept as well."""
     background: bool = True
     """Go on training while a copy in the host's memory is written. `false` needs no room for that copy."""
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from raytrain.config.schema.base import USER_CODE, Auto, Count, Duration, Section, Text, UserCode, by_type, tagged
+from raytrain.config.schema.evaluation import mode_by_name
 
 Kind = Literal[
     "grid",
@@ -20,8 +21,6 @@ Kind = Literal[
 ]
 LIMITS = ("num_samples", "time_budget", "max_concurrent_trials")
 """The keys that may change when a sweep resumes."""
-_HIGHER_IS_BETTER = ("_per_s", "mfu", "accuracy")
-_LOWER_IS_BETTER = ("loss", "perplexity", "_time_s", "_memory_bytes")
 
 
 class Searching(Section):
@@ -116,7 +115,7 @@ class Sweep(Section):
     parameters: dict[Text, dict[Kind, list[Any]]]
     """Dotted keys or whole sections, each with its [space](sweeps.md#the-space), such as `{grid: [1, 2]}`."""
     metric: Text = "val/loss"
-    """What trials are ranked by: its last recorded value."""
+    """What trials are ranked by: its last recorded value. Default: `eval.monitor`."""
     mode: Literal["min", "max"] | Auto = "auto"
     """Which way is better. `auto`: `min` for a loss, a time or memory, `max` for a rate or accuracy."""
     num_samples: Count = 1
@@ -133,11 +132,7 @@ class Sweep(Section):
     @property
     def direction(self) -> Literal["min", "max"] | None:
         """None if `mode` is left to a metric whose name does not tell."""
-        if self.mode != "auto":
-            return self.mode
-        if self.metric.endswith(_HIGHER_IS_BETTER):
-            return "max"
-        return "min" if self.metric.endswith(_LOWER_IS_BETTER) else None
+        return mode_by_name(self.metric) if self.mode == "auto" else self.mode
 
     @property
     def times_its_trials(self) -> bool:

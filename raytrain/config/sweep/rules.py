@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from raytrain.config.problems import Problem
 from raytrain.config.rules import Conflict
 from raytrain.config.rules.base import Conflicts
+from raytrain.config.rules.objectives import is_recorded
 from raytrain.config.schema.base import UserCode
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.sweep import GridSearch, OptunaSearch, Searching, Sweep, TrialStopping, TuneSearcher
@@ -69,7 +70,7 @@ def metric_conflicts(sweep: Sweep, space: Space, experiment: Experiment) -> Conf
     swept = {parameter.path[0] for parameter in space.parameters}
     metric, keys = sweep.metric, ("sweep.metric", "sweep")
     is_a_term = isinstance(experiment.loss, UserCode) and metric.startswith(("train/", "val/"))
-    is_a_term |= any(metric.startswith(f"val/{name}") for name in experiment.eval.metrics)
+    is_a_term |= is_recorded(metric, experiment.data, experiment.loss, experiment.eval)
     if metric not in _METRICS and not (is_a_term or experiment.callbacks or swept & {"loss", "callbacks"}):
         meant = nearest(metric, _METRICS)
         yield Conflict(keys, f"no trial would record `{metric}`. Use {listed([meant] if meant else _METRICS)}.")

@@ -6,22 +6,16 @@ from functools import partial
 
 import numpy as np
 
-from raytrain.config.loader import blaming
 from raytrain.config.plan import DataSummary, PreparedPart
 from raytrain.config.schema.data import ChatData
 from raytrain.data.corpus import Corpus
 from raytrain.data.inputs import Input
-from raytrain.data.kinds.files import FileKind
+from raytrain.data.kinds.files import FileKind, templated
 from raytrain.data.reading.documents import Reader
 from raytrain.data.samples import Conversations, Packs, Samples, SampleSource, held_out_rows, padded
-from raytrain.data.text import making
 from raytrain.data.text.encoding import ConversationEncoder
-from raytrain.data.text.template import with_template
-from raytrain.data.text.tokenizers import FastTokenizer, PlainTokenizer, Tokenizer, load_tokenizer
+from raytrain.data.text.tokenizers import Tokenizer
 from raytrain.data.tokenizing import Tokenizing
-
-_PRINTABLE_ASCII = "".join(map(chr, range(32, 127)))
-"""A chat template writes words of its own, which a `char` tokenizer must be able to spell."""
 
 
 class ChatKind(FileKind[ChatData]):
@@ -52,13 +46,10 @@ class ChatKind(FileKind[ChatData]):
         return (Packs(train, config.seq_len), Packs(val, config.seq_len)) if config.packing else (train, val)
 
     def _tokenizer(self, work: Tokenizing) -> Tokenizer:
-        tokenizer, template = work.tokenizer(_texts_said, alphabet=_PRINTABLE_ASCII), self.config.chat_template
-        if isinstance(tokenizer, PlainTokenizer):
-            tokenizer = load_tokenizer(making.as_fast(tokenizer, with_end=True))
-        tokenizer = self._with_special_tokens(tokenizer)
-        assert isinstance(tokenizer, FastTokenizer)
-        with blaming(self.experiment, "data.chat_template" if template else "data.tokenizer"):
-            return tokenizer if work.for_encoder_decoder else load_tokenizer(with_template(tokenizer, template))
+        tokenizer = self._fast_tokenizer(work, _texts_said)
+        return (
+            tokenizer if work.for_encoder_decoder else templated(self.experiment, tokenizer, self.config.chat_template)
+        )
 
     def _suits_encoder_decoder(self) -> bool:
         return not (self.config.packing or self.config.chat_template or self.config.train_on_prompts)

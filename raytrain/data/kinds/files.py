@@ -10,16 +10,17 @@ from typing import TypeVar
 from raytrain.config.loader import blaming, refusal
 from raytrain.config.plan import DataSummary, PreparedPart
 from raytrain.config.rules import Conflict
-from raytrain.config.schema.data import Files
+from raytrain.config.schema.data import Files, Sources
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.model import HuggingFace
 from raytrain.core.errors import InputError
-from raytrain.core.hub import Repository, import_extra
 from raytrain.core.text import counted
 from raytrain.data import outline
+from raytrain.data.cache import local_folder
 from raytrain.data.corpus import Corpus, corpora_of
 from raytrain.data.inputs import Input
 from raytrain.data.kinds.base import NOTHING_PREPARED, DataKind, Span
+from raytrain.data.model_settings import model_setting
 from raytrain.data.outline import StandIn
 from raytrain.data.samples import (
     Joined,
@@ -27,13 +28,16 @@ from raytrain.data.samples import (
     SampleSource,
 )
 from raytrain.data.text import making
-from raytrain.data.text.tokenizers import PlainTokenizer, Tokenizer, load_tokenizer, read_tokenizer
-from raytrain.data.tokenizing import Means, Tokenizing
+from raytrain.data.text.template import with_template
+from raytrain.data.text.tokenizers import FastTokenizer, PlainTokenizer, Tokenizer, load_tokenizer, read_tokenizer
+from raytrain.data.tokenizing import Means, Texts, Tokenizing
 from raytrain.storage.digests import digest_of
 from raytrain.storage.location import Location
 from raytrain.tensors.batch import IGNORE, Batch
 
 Config = TypeVar("Config", bound=Files)
+_PRINTABLE_ASCII = "".join(map(chr, range(32, 127)))
+"""A chat template writes words of its own, which a `char` tokenizer must be able to spell."""
 
 
 class FileKind(DataKind[Config]):
@@ -63,6 +67,7 @@ class FileKind(DataKind[Config]):
         corpora = corpora_of(parts)
         alphabet = tokenizer.alphabet if isinstance(tokenizer, PlainTokenizer) else None
         are_named = [bool(part.val) for part in parts]
+        entry = work.stored(tokenizer) if tokenizer else None
         return replace(
             NOTHING_PREPARED,
             vocab_size=self._vocab_size(tokenizer, corpora),
@@ -71,9 +76,11 @@ class FileKind(DataKind[Config]):
                 alphabet, [Corpus(part.val or part.train).fingerprint for part in parts], are_named
             ),
             parts=parts,
-            tokenizer=str(work.stored(tokenizer)) if tokenizer else None,
+            tokenizer=entry and str(local_folder(entry)),
+            tokenizer_entry=entry,
+            is_chat=self.config.has_conversations,
             for_encoder_decoder=for_encoder_decoder,
-            warnings=(*work.inputs.warnings, *_warnings(self.config, corpora)),
+            warnings=(*work.inputs.warnings, *warnings_of(self.config, corpora)),
         )
 
     def open(self, prepared: DataSummary) -> SampleSource:
@@ -114,6 +121,15 @@ class FileKind(DataKind[Config]):
     def _tokenizer(self, work: Tokenizing) -> Tokenizer | None:
         return self._with_special_tokens(work.tokenizer(lambda reader: (one.text for one in reader.passages())))
 
+    def _fast_tokenizer(self, work: Tokenizing, texts: Texts) -> FastTokenizer:
+        """One of Hugging Face's, with an end token if it is made here."""
+        tokenizer = work.tokenizer(texts, alphabet=_PRINTABLE_ASCII)
+        if isinstance(tokenizer, PlainTokenizer):
+            tokenizer = load_tokenizer(making.as_fast(tokenizer, with_end=True))
+        tokenizer = self._with_special_tokens(tokenizer)
+        assert isinstance(tokenizer, FastTokenizer)
+        return tokenizer
+
     def _with_special_tokens(self, tokenizer: Tokenizer) -> Tokenizer:
         if not (tokens := self.config.special_tokens):
             return tokenizer
@@ -128,33 +144,36 @@ class FileKind(DataKind[Config]):
         return False
 
 
+def templated(experiment: Experiment, tokenizer: FastTokenizer, template: str | None) -> Tokenizer:
+    with blaming(experiment, "data.chat_template" if template else "data.tokenizer"):
+        return load_tokenizer(with_template(tokenizer, template))
+
+
 def _is_encoder_decoder(experiment: Experiment) -> bool:
-    if not isinstance(model := experiment.model, HuggingFace):
+    if not isinstance(model := experiment.model, HuggingFace) or experiment.task:
         return False
     if model.task != "auto":
         return model.task == "seq2seq"
-    with blaming(experiment, "model"):
-        source = model.config if isinstance(model.config, str) else model.pretrained
-        config = Repository(source, model.revision).config() if source else dict(model.config or {})  # type: ignore[arg-type]
-        kinds, name = import_extra("transformers", "`type: hf`").CONFIG_MAPPING, config.get("model_type")
-        kind = kinds[name] if name in kinds else None  # noqa: SIM401 - its `get` does not see what it has
-        has_both = bool(config.get("is_encoder_decoder", getattr(kind, "is_encoder_decoder", False)))
-        return model.task_for(config.get("architectures"), is_encoder_decoder=has_both) == "seq2seq"
+    has_both = bool(model_setting(experiment, "is_encoder_decoder"))
+    return model.task_for(model_setting(experiment, "architectures"), is_encoder_decoder=has_both) == "seq2seq"
 
 
-def _warnings(config: Files, corpora: list[Corpus]) -> Iterator[str]:
+def warnings_of(config: Sources, corpora: list[Corpus]) -> Iterator[str]:
     counts = [corpus.counts for corpus in corpora]
     if skipped := sum(one.skipped for one in counts):
         first = next(one.faults[0] for one in counts if one.skipped)
         more = " `raytrain prepare` lists more." * (skipped > 1)
         yield f"Skipped {counted(skipped, 'bad row')}. The first is {first}{more}"
-    rows = counted(sum(one.documents + one.dropped + one.unlearned for one in counts), "conversation")
+    rows = counted(
+        sum(one.documents + one.dropped + one.unlearned for one in counts),
+        "conversation" if config.has_conversations else "row",
+    )
     if cut := sum(one.cut for one in counts):
         places = _first_of([place for one in counts for place in one.cut_rows], cut)
-        yield f"Of {rows}, data.seq_len ({config.seq_len:,}) cuts {cut:,} short: {places}"
+        yield f"Of {rows}, data.seq_len ({config.sequence_length:,}) cuts {cut:,} short: {places}"
     if dropped := sum(one.dropped for one in counts):
         places = _first_of([place for one in counts for place in one.dropped_rows], dropped)
-        yield f"Of {rows}, data.seq_len ({config.seq_len:,}) drops {dropped:,} before any answer: {places}"
+        yield f"Of {rows}, data.seq_len ({config.sequence_length:,}) drops {dropped:,} before any answer: {places}"
     if unlearned := sum(one.unlearned for one in counts):
         yield f"Of {rows}, {unlearned:,} marked as not to be learned {'is' if unlearned == 1 else 'are'} left out."
 

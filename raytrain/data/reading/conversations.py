@@ -35,7 +35,7 @@ from raytrain.data.reading.tools import Tool, function_of, tools_of
 
 _SUBJECTS = ("input", "context")
 """Alpaca's rows, and Dolly's, have what the instruction is about in a field of its own."""
-_SYSTEM = ("system", "system_prompt", "system_message")
+SYSTEM = ("system", "system_prompt", "system_message")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _REASONING_MODES = ("on", "off", "none", "low", "medium", "high")
 """A column of that name may say how a model was run, in place of what it thought."""
@@ -66,17 +66,17 @@ def conversation_of(row: Any, columns: Columns) -> Conversation:
     others = {name: value for name, value in fields.items() if name not in named}  # a column has one meaning
     if name := first_filled({key: others.get(key) for key in _MEDIA if others.get(key) != "[]"}, _MEDIA):
         raise BadRow(f"it has `{name}`, and only text can be trained on.")
-    variables = _variables(others)
+    variables = variables_of(others)
     tools = variables.get("tools", [])
     is_listed = "messages" in columns or (not columns and first_filled(fields, USUAL_NAMES["messages"]))
     turns = (_listed_turns if is_listed else _prompt_and_completion)(fields, columns, tools)
-    messages = _with_system(others, _with_history(others, turns, tools))
+    messages = with_system(others, _with_history(others, turns, tools))
     answers = [one for one in messages if LEARNED in one] or [one for one in messages if one["role"] == "assistant"]
     if not any(map(_says_something, answers)):
         raise BadRow("it has no answer to learn.")
     completion = None if is_listed else find_column(fields, "completion", columns)
     is_learned = is_row_learned(others, completion, answers[-1]["content"])
-    return Conversation(messages if is_learned else _as_context(messages), variables)
+    return Conversation(messages if is_learned else as_context(messages), variables)
 
 
 def _listed_turns(fields: Fields, columns: Columns, tools: list[Tool]) -> list[Message]:
@@ -85,7 +85,7 @@ def _listed_turns(fields: Fields, columns: Columns, tools: list[Tool]) -> list[M
     if columns:
         return messages
     if messages[-1]["role"] != "assistant" and first_filled(fields, USUAL_NAMES["completion"]):
-        messages = _as_context(messages) + _completion(fields, columns, tools)
+        messages = as_context(messages) + _completion(fields, columns, tools)
     if rival := _other_conversation(fields, name, messages, tools):
         raise BadRow(f"it has both `{name}` and `{rival}`, which differ. data.columns names what to use.")
     return messages
@@ -128,8 +128,8 @@ def _prompt_and_completion(fields: Fields, columns: Columns, tools: list[Tool]) 
         asked = [{"role": "user", "content": "\n\n".join(texts)}]
     if not any(map(_says_something, asked)):
         raise BadRow(f"its `{asking}` is empty.")
-    asked, answered = _as_context(asked), _completion(fields, columns, tools)
-    repeats_prompt = _as_context(answered[: len(asked)]) == asked
+    asked, answered = as_context(asked), _completion(fields, columns, tools)
+    repeats_prompt = as_context(answered[: len(asked)]) == asked
     return asked + answered[len(asked) * repeats_prompt :]
 
 
@@ -177,10 +177,10 @@ def _with_history(fields: Fields, messages: list[Message], tools: list[Tool]) ->
     return messages[:system] + messages_of(history, "`history`", tools) + messages[system:]
 
 
-def _with_system(fields: Fields, messages: list[Message]) -> list[Message]:
-    if not (name := first_filled(fields, _SYSTEM)):
+def with_system(fields: Fields, messages: list[Message]) -> list[Message]:
+    if not (name := first_filled(fields, SYSTEM)):
         return messages
-    refuse_rivals(fields, name, _SYSTEM)
+    refuse_rivals(fields, name, SYSTEM)
     system = text_of(fields[name], f"`{name}`")
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": system}, *messages]
@@ -189,7 +189,7 @@ def _with_system(fields: Fields, messages: list[Message]) -> list[Message]:
     return messages
 
 
-def _variables(fields: Fields) -> dict[str, Any]:
+def variables_of(fields: Fields) -> dict[str, Any]:
     variables = structure_of(fields.get("chat_template_kwargs"), "`chat_template_kwargs`") or {}
     if not isinstance(variables, dict):
         raise BadRow("`chat_template_kwargs` must be an object with named values.")
@@ -205,7 +205,7 @@ def _variables(fields: Fields) -> dict[str, Any]:
     return variables | {name: value for name, value in (("tools", tools), ("documents", documents)) if value}
 
 
-def _as_context(messages: list[Message]) -> list[Message]:
+def as_context(messages: list[Message]) -> list[Message]:
     return [{key: value for key, value in message.items() if key != LEARNED} for message in messages]
 
 

@@ -47,11 +47,14 @@ class Reader:
                     yield from _passages([text]) if text.strip() else ()
 
     def conversations(self) -> Iterator[tuple[str, Conversation]]:
-        """Each after its place."""
-        for stream, format_ in self._streams():
+        return self.rows(conversation_of)
+
+    def rows(self, meaning: Callable[[Any, Any], T], files: Sequence[Location] = ()) -> Iterator[tuple[str, T]]:
+        """Each after its place. `meaning` takes a row and the columns' names."""
+        for stream, format_ in self._streams(files):
             if format_ == "text":
                 raise InputError(f"{stream} has no rows by its ending. Leave it out, or set data.format, as to jsonl.")
-            yield from self._rows(stream, format_, conversation_of)
+            yield from self._rows(stream, format_, meaning)
 
     def pass_over(self, where: str, fault: str, hint: str = "Fix it") -> None:
         if not self.skips_bad_rows:
@@ -66,8 +69,8 @@ class Reader:
         except BinaryFile:
             self.pass_over(str(stream), "this is a binary file.", "Leave it out with a pattern such as **/*.txt")
 
-    def _streams(self) -> Iterator[tuple[Stream, str]]:
-        for file in self.files:
+    def _streams(self, files: Sequence[Location] = ()) -> Iterator[tuple[Stream, str]]:
+        for file in files or self.files:
             stream = Stream(file, self.origin.encoding, self.on_read)
             yield stream, format_of(stream, self.origin.format)
 

@@ -17,6 +17,14 @@ USUAL_NAMES = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("prompt", "instruction", "question", "input"),
     "completion": ("completion", "output", "response", "answer"),
+    "chosen": ("chosen", "chosen_response", "response_chosen"),
+    "rejected": ("rejected", "rejected_response", "response_rejected"),
+    "anchor": ("anchor", "query", "question", "sentence1"),
+    "positive": ("positive", "answer", "passage", "document", "sentence2"),
+    "negative": ("negative", "negatives"),
+    "label": ("label", "labels", "target", "class", "category"),
+    "text_pair": ("text_pair", "sentence2", "hypothesis", "text2"),
+    "image": ("image", "path", "file_name", "filename", "file", "image_path"),
 }
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _DEEPEST = 64

@@ -34,8 +34,11 @@ class Chat:
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The template writes any start token itself."""
-        text = self._transcribe(Conversation(list(messages)), to_be_answered=True).text
+        text = self.text(Conversation(list(messages)), to_be_answered=True)
         return self._tokenizer.encode([text])[0].tolist()
+
+    def text(self, conversation: Conversation, *, to_be_answered: bool = False) -> str:
+        return self._transcribe(conversation, to_be_answered=to_be_answered).text
 
     def encode(self, conversation: Conversation, seq_len: int) -> Example:
         """Its tokens up to the last answer's end, or as many as make a sample of `seq_len`."""

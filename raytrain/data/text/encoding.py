@@ -24,6 +24,7 @@ class Encoded:
     """Where documents end within the tokens."""
     trained: list[Any] = field(default_factory=list)
     """For conversations: whether each token is a target."""
+    notes: list[dict[str, Any]] = field(default_factory=list)
     cut: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
     """The places of the rows that are too long."""
@@ -38,7 +39,7 @@ Map = Callable[[Encode, Iterable[Any]], Iterable[Encoded]]
 """Like `map`: lazy, and in order."""
 
 
-def in_chunks(items: Iterable[Passage] | Iterable[tuple[str, Conversation]]) -> Iterator[list[Any]]:
+def in_chunks(items: Iterable[Passage] | Iterable[tuple[str, Any]]) -> Iterator[list[Any]]:
     chunk, size = [], 0
     for item in items:
         chunk.append(item)

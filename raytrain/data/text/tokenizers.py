@@ -1,6 +1,7 @@
 """Tokenizers. A few small files describe each wholly, so that it can be cached and travel with a run."""
 
 import json
+import sys
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
@@ -90,6 +91,8 @@ class FastTokenizer:
         self.start_text: str | None = settings.get("bos_token") or settings.get("cls_token")
         self.end_text: str | None = settings.get("eos_token") or settings.get("sep_token")
         self.end: int | None = self.backend.token_to_id(self.end_text) if self.end_text else None
+        self.pad: int = self.backend.token_to_id(settings.get("pad_token") or self.end_text or "") or 0
+        self.max_length = int(min(settings.get("model_max_length") or sys.maxsize, sys.maxsize))
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         return [np.array(one.ids, np.uint32) for one in self.backend.encode_batch_fast(texts, add_special_tokens=False)]

@@ -36,7 +36,9 @@ def collect(training: TrainState, callbacks: Sequence[Any]) -> tuple[dict[str, C
     """This rank's tensors, still on their own memory, and the whole state."""
     training.parallel_model.share_buffers()
     chunks = {MODEL + name: chunk for name, chunk in training.parallel_model.state().items()}
-    chunks |= record_output(training)
+    with training.stepper.averaged_weights():
+        chunks |= record_output(training)
+    chunks |= training.stepper.extra_state()
     numbers: dict[str, Any] = {}
     for name, target in training.stepper.updater.targets.items():
         weight = training.parallel_model.weights[name].chunk
@@ -56,6 +58,7 @@ def collect(training: TrainState, callbacks: Sequence[Any]) -> tuple[dict[str, C
         "optimizer_groups": [group for _, groups in stages for group in groups],
         "schedule": training.stepper.schedule.state(),
         "loss_scale": training.stepper.loss_scale and asdict(training.stepper.loss_scale),
+        "owes_evaluation": training.owes_evaluation,
         "skips": asdict(training.stepper.guard.skips),
         "callbacks": {label: callback.state_dict() for label, callback in _with_state(callbacks)},
         **base_record(training.parallel_model, training.plan.experiment),
@@ -65,10 +68,6 @@ def collect(training: TrainState, callbacks: Sequence[Any]) -> tuple[dict[str, C
     except (TypeError, ValueError) as error:
         message = f"The state of a callback or the optimizer cannot be saved: {error}. Use plain values."
         raise InputError(message) from None
-
-
-def read_weights(folder: Location, into: dict[str, Chunk]) -> None:
-    read_tensors(folder, {MODEL + name: chunk for name, chunk in into.items()})
 
 
 def stored_weights(folder: Location) -> dict[str, Size]:
@@ -97,8 +96,9 @@ def restore_weights(training: TrainState, checkpoint: CheckpointFolder, *, may_l
             f"The checkpoint {folder} is of another model: {misfits[0]}. Use the model that it was made with."
         )
     check_base(checkpoint, hashes)
-    read_weights(folder, held)
+    read_tensors(folder, {MODEL + name: chunk for name, chunk in held.items()})
     training.stepper.updater.reload()
+    training.stepper.restore_extra_state(None, is_own=False)
 
 
 def restore_progress(
@@ -115,6 +115,8 @@ def restore_progress(
         state["optimizer_groups"], but=() if same_settings else _SET_BY_SCHEDULES
     )
     _restore_optimizer(training, folder, state["optimizer"])
+    training.stepper.restore_extra_state(folder, is_own=same_settings)
+    training.owes_evaluation = same_settings and state.get("owes_evaluation", False)
     stored = state["callbacks"]
     if _EARLY_STOPPING not in stored and _EARLY_STOPPING_BEFORE in stored:
         stored = stored | {_EARLY_STOPPING: stored[_EARLY_STOPPING_BEFORE]}

@@ -12,7 +12,7 @@ from raytrain.core.errors import RaytrainError
 from raytrain.core.events import WarningEvent
 from raytrain.engine.checkpoints.contents import restore_progress, restore_weights, stored_weights
 from raytrain.engine.train_state import TrainState
-from raytrain.models.build import build_model
+from raytrain.models.build import model_for
 from raytrain.models.lora import unadapted
 from raytrain.runs.checkpoints import CheckpointFolder
 from raytrain.runs.folder import RunFolder
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 def model_to_resume(plan: Plan, run: RunFolder) -> ModelSpec:
     """A checkpoint may hold frozen weights, as of a full fine-tune that adapters start from. Those then count."""
-    spec = build_model(plan.experiment, plan.data.vocab_size)
+    spec = model_for(plan.experiment, plan.data)
     if not spec.frozen_base:
         return spec
     stored = [_weights_to_be_read(plan, run) if dist.get_rank() == 0 else set()]

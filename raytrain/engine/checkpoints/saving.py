@@ -11,7 +11,7 @@ from torch import Tensor
 
 from raytrain.config.schema.base import seconds
 from raytrain.core.errors import RaytrainError
-from raytrain.core.events import CheckpointWritten
+from raytrain.core.events import CheckpointWritten, Metrics
 from raytrain.engine.checkpoints.contents import collect
 from raytrain.engine.checkpoints.tensor_files import DiskFullError, write_tensors
 from raytrain.engine.train_state import TrainState
@@ -54,7 +54,7 @@ class Saver:
         self._buffers = StagingBuffers()
         self._written: Future[None] = Future()
         self._written.set_result(None)
-        self._written_at = time.monotonic()
+        self._written_at, self._saved_step = time.monotonic(), 0
 
     def idle_for_s(self) -> float:
         return time.monotonic() - self._written_at if self._written.done() else 0
@@ -69,6 +69,16 @@ class Saver:
         elif self._written.done():
             self._written.result()
 
+    def save_last_whole_step(self, training: TrainState) -> None:
+        """For an error that all ranks have met, in a step's preparation or in its evaluation."""
+        self._written.result()
+        if not training.owes_evaluation:
+            training.step, training.metrics = training.step - 1, {}
+        if training.result and training.step != self._saved_step:
+            training.link.send(Metrics(training.step, training.metrics | training.result.metrics()))
+            training.stops = True
+            self._save(training)
+
     def close(self) -> None:
         """A step that fails leaves the checkpoint of an earlier one as good as it was."""
         wait([self._written])
@@ -77,6 +87,7 @@ class Saver:
         _refuse_nan_weights(training)
         step, (chunks, state) = training.step, collect(training, self._user_callbacks)
         goes_on = training.plan.experiment.checkpoint.background and not training.stops and step < training.max_steps
+        self._saved_step = step
         written = self._written = Future()
         released = threading.Event()
 

@@ -7,7 +7,7 @@ import torch
 
 from raytrain.config.plan import Plan
 from raytrain.engine.independence.trial import TrialPass, TrialSamples
-from raytrain.models.build import build_model
+from raytrain.models.build import model_for
 from raytrain.models.meta_device import without_weights
 from raytrain.models.modes import set_training_mode
 from raytrain.parallel.dropout.calibration import are_by_token, axes_of, obstacles
@@ -74,11 +74,11 @@ def _observe_unsplit(plan: Plan, batch: Batch) -> Observation:
 
     with suppress(Exception):  # a fault of the model's own shows again below
         with without_weights():
-            outline = build_model(plan.experiment, plan.data.vocab_size)
+            outline = model_for(plan.experiment, plan.data)
         fakes = Fakes(_CPU)
         twin = replace(outline, module=fakes.twin_of(outline.module))
         with fakes.running():
             return observe(twin)
-    spec = build_model(plan.experiment, plan.data.vocab_size)
+    spec = model_for(plan.experiment, plan.data)
     spec.whole(_CPU, compact=True)
     return observe(spec)

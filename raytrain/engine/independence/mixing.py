@@ -23,7 +23,8 @@ class Mixing(IntEnum):
     """Each forward pass changes the model, whatever its samples, as under spectral norm."""
     LOSS = 2
     """The loss or a metric compares samples, and the model's outputs can be gathered for it."""
-    MODEL = 3
+    CALLS_AND_LOSS = 3
+    MODEL = 4
 
 
 def find_mixing(trial: TrialPass, samples: TrialSamples, model: ParallelModel, *, draws_for_all: bool) -> Mixing:
@@ -38,7 +39,8 @@ def find_mixing(trial: TrialPass, samples: TrialSamples, model: ParallelModel, *
         for number in range(_SEEDS if draws_for_all else 0):
             model.draws.seed("trial", number)
             found += [_mixing_in(trial, group) for group in samples.groups[:1]]
-    return max(model.mesh.world.gather(max(found)))
+    kinds = {kind for rank in model.mesh.world.gather(found) for kind in rank}
+    return max(*kinds, Mixing.CALLS_AND_LOSS if {Mixing.CALLS, Mixing.LOSS} <= kinds else Mixing.NONE)
 
 
 def _mixing_by_state(trial: TrialPass, few: Batch, others: Batch) -> Mixing:

@@ -23,7 +23,12 @@ from raytrain.engine.independence.mixing import Mixing, find_mixing
 from raytrain.engine.independence.trial import TrialPass, TrialSamples
 from raytrain.parallel.model import ParallelModel
 
-_NEEDS = {Mixing.CALLS: COUNTING_MODEL, Mixing.LOSS: MIXING_LOSS, Mixing.MODEL: MIXING_MODEL}
+_NEEDS = {
+    Mixing.CALLS: [COUNTING_MODEL],
+    Mixing.LOSS: [MIXING_LOSS],
+    Mixing.CALLS_AND_LOSS: [COUNTING_MODEL, MIXING_LOSS],
+    Mixing.MODEL: [MIXING_MODEL],
+}
 
 
 def whole_batch_needs(plan: Plan, model: ParallelModel, source: SampleSource) -> list[BatchNeed]:
@@ -78,4 +83,4 @@ def _needs_found(
         return [randomness_need(reason)] if train.exact_dropout else []
     if not found or train.batch_statistics == "microbatch":
         return []
-    return [_NEEDS[found]]
+    return _NEEDS[found]

@@ -17,6 +17,7 @@ from raytrain.data.buckets import padded_to
 from raytrain.data.samples import SampleSource
 from raytrain.engine.independence.snapshot import Snapshot
 from raytrain.engine.objectives.losses import build_loss
+from raytrain.engine.objectives.predictions import is_per_sample
 from raytrain.models.modes import evaluation_mode
 from raytrain.parallel.dropout.draws import Draws
 from raytrain.parallel.dropout.positions import LOSS
@@ -48,7 +49,7 @@ class TrialSamples:
     def of(cls, plan: Plan, source: SampleSource, trial: "TrialPass") -> "TrialSamples":
         experiment, micro = plan.experiment, plan.micro_batch_size
         ranks = max(experiment.train.global_batch_size // _MOST_SAMPLES, 1)
-        batch = Batches(source, experiment, ranks=ranks).train(step=1).rows(0, _MOST_SAMPLES)
+        batch = Batches(source, experiment, ranks=ranks).train(step=1).ungrouped().rows(0, _MOST_SAMPLES)
         length = batch.tokens() // batch.size
         if not isinstance(experiment.model, UserCode) and not experiment.reads_logits:
             # These models may be large. They take any batch, and a short one shows as much as a long one.
@@ -97,9 +98,11 @@ class TrialPass:
         self.spec, self.draws = spec, draws
         self.in_fp32 = True
         self._plan, self._forward, self._device = plan, forward, device
-        loss, metrics = plan.experiment.loss, plan.experiment.eval.metrics
-        self._loss = build_loss(loss, device) if isinstance(loss, UserCode) else None
-        self._metrics = [build_loss(metric, device) for metric in metrics.values()]
+        loss, metrics = plan.experiment.loss, plan.experiment.eval.own_metrics
+        self._loss = (
+            build_loss(loss, device) if isinstance(loss, UserCode) and plan.experiment.task != "embedding" else None
+        )
+        self._metrics = [build_loss(metric, device) for metric in metrics.values() if is_per_sample(metric)]
 
     @classmethod
     def of_plain_model(cls, plan: Plan, spec: ModelSpec, draws: Draws, device: torch.device) -> "TrialPass":

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raytrain.config.schema.base import UserCode
-from raytrain.config.schema.learning import Loss
+from raytrain.config.schema.loss import Loss
 from raytrain.core import usercode
 from raytrain.core.errors import InputError
 from raytrain.tensors.batch import IGNORE, map_tensors
@@ -50,14 +50,19 @@ LOSS_OF_PROBLEM_TYPE: dict[str | None, LossFunction] = {
 """What takes the place of cross-entropy for a `transformers` classifier."""
 
 
-def build_loss(config: Loss, device: torch.device, problem_type: str | None = None) -> LossFunction:
+def build_loss(config: Loss | UserCode, device: torch.device, problem_type: str | None = None) -> LossFunction:
     if isinstance(config, UserCode):
         return _user_loss(config, device)
     return LOSS_OF_PROBLEM_TYPE.get(problem_type, cross_entropy)
 
 
 def logits_of(output: Any, target: Any) -> Tensor:
-    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+    """A model without a head has its last hidden states in their place."""
+    logits = (
+        output.get("logits", output.get("last_hidden_state"))
+        if isinstance(output, Mapping)
+        else getattr(output, "logits", output)
+    )
     if not isinstance(logits, Tensor) or not isinstance(target, Tensor):
         raise InputError(
             "loss: cross_entropy needs a tensor of logits from the model, and one of labels from the data. "

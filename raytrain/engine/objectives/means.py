@@ -1,7 +1,8 @@
 """Metrics whose value over the whole set does not depend on how the set was sliced."""
 
+import math
 from collections.abc import Mapping
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +10,9 @@ from torch import Tensor
 from raytrain.engine.objectives.losses import UNNAMED
 from raytrain.engine.objectives.scoring import Term
 from raytrain.parallel.mesh import Mesh
+
+SQUARES = " squared"
+"""A term whose name is another's with this ending gives that one's standard deviation."""
 
 
 class Metric(Protocol):
@@ -23,14 +27,21 @@ class Metric(Protocol):
     def compute(self) -> dict[str, float]: ...
 
 
-def compute_over_ranks(metric: Metric, mesh: Mesh | None) -> dict[str, float]:
+M = TypeVar("M", bound=Metric)
+
+
+def merged_over_ranks(metric: M, mesh: Mesh | None) -> M:
     """Every rank calls this, also one that has scored nothing. A tensor group counts once."""
     if mesh is None:
-        return metric.compute()
+        return metric
     first, *others = (one for one in mesh.world.gather(metric if mesh.tensor.rank == 0 else None) if one is not None)
     for other in others:
         first.merge(other)
-    return first.compute()
+    return first
+
+
+def compute_over_ranks(metric: Metric, mesh: Mesh | None) -> dict[str, float]:
+    return merged_over_ranks(metric, mesh).compute()
 
 
 class Means:
@@ -49,7 +60,11 @@ class Means:
 
     def compute(self) -> dict[str, float]:
         pairs = {name: pair.tolist() for name, pair in self._totals.items()}
-        return {name: total / max(count, 1) for name, (total, count) in pairs.items()}
+        means = {name: total / (count or 1) for name, (total, count) in pairs.items()}
+        for name in (name.removesuffix(SQUARES) for name in pairs if name.endswith(SQUARES)):
+            variance, count = means.pop(name + SQUARES) - means[name] ** 2, pairs[name][1]
+            means[f"{name}_std"] = math.sqrt(max(variance, 0) * count / max(count - 1, 1))
+        return means
 
     def __getstate__(self) -> dict[str, Any]:
         """A tensor would be unpickled on the sender's GPU."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.config.plan import Plan
-from raytrain.config.schema.learning import CrossEntropy
+from raytrain.config.schema.loss import CrossEntropy
 from raytrain.core.errors import InputError
 from raytrain.core.text import first_line, listed
 from raytrain.engine.objectives.losses import UNNAMED, LossFunction, build_loss

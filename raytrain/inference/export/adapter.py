@@ -27,6 +27,7 @@ _TASKS = {
     "seq2seq": "SEQ_2_SEQ_LM",
     "sequence_classification": "SEQ_CLS",
     "token_classification": "TOKEN_CLS",
+    "embedding": "FEATURE_EXTRACTION",
 }
 
 
@@ -66,6 +67,7 @@ def write_adapter(trained: TrainedModel, folder: Path, dtype: torch.dtype) -> fl
     config = trained.description.get("config", {})
     changed = {"attn_implementation": config["attn_implementation"]} if "attn_implementation" in config else {}
     changed |= {"num_labels": model.config.num_labels} if spec.new_head else {}
+    changed |= {key: value for key, value in trained.description.get("head", {}).items() if key == "pad_token_id"}
     grows = trained.description.get("grows")
     grown_to = len(model.get_submodule(spec.vocabulary_layers[0]).weight) if grows else None
     with quietly(transformers), warnings.catch_warnings(action="ignore"):

@@ -15,13 +15,15 @@ from safetensors import SafetensorError
 
 from raytrain.config.schema.model import HuggingFace, UserModel
 from raytrain.core.errors import InputError, RaytrainError
+from raytrain.core.hub import PROCESSOR_FILES
 from raytrain.core.text import first_line
 from raytrain.data.text.making import as_fast
 from raytrain.data.text.tokenizers import PlainTokenizer
 from raytrain.inference.export.adapter import write_adapter
 from raytrain.inference.export.hugging_face import write_hugging_face
-from raytrain.inference.export.placing import MANIFEST, move_in
+from raytrain.inference.export.placing import MANIFEST, files_below, move_in
 from raytrain.inference.export.plain import write_plain
+from raytrain.inference.export.sentence_modules import write_sentence_modules
 from raytrain.inference.trained import TrainedModel
 from raytrain.models.hugging_face import processor_configs_of
 from raytrain.runs.documents import encode
@@ -58,10 +60,12 @@ def export(trained: TrainedModel, folder: Path, *, adapter: bool, dtype: Dtype, 
         _write_tokenizer(trained, draft)
         for name, config in _processor_configs(trained).items():
             (draft / name).write_text(json.dumps(config, indent=2) + "\n")
-        files = sorted([MANIFEST, *(file.name for file in draft.iterdir())])
+        if trained.description.get("task") == "embedding":
+            write_sentence_modules(trained, draft)
+        files = sorted([MANIFEST, *(file.relative_to(draft).as_posix() for file in files_below(draft))])
         exported = Exported(str(trained.run), trained.checkpoint.step, kind, dtype, files, difference)
         (draft / MANIFEST).write_bytes(encode(asdict(exported)))
-        for file in draft.iterdir():
+        for file in files_below(draft):
             file.chmod(draft.stat().st_mode & 0o666)  # safetensors writes files that only their owner can read
         move_in(draft, folder)
     return exported
@@ -103,6 +107,8 @@ def _write_tokenizer(trained: TrainedModel, folder: Path) -> None:
 def _processor_configs(trained: TrainedModel) -> dict[str, Any]:
     """For a run that did not store them, they are read from the pretrained model, if that is still at hand."""
     section, description = trained.experiment.model, trained.description
+    if own := description.get("preprocessing"):
+        return {name: config for name, config in own.items() if name in PROCESSOR_FILES}
     if "processor_configs" in description or not isinstance(section, HuggingFace):
         return dict(description.get("processor_configs", {}))
     return processor_configs_of(section, description["task"], description["config"])

@@ -14,11 +14,12 @@ _OF_A_MODEL = re.compile(
     r"|(model\.safetensors|pytorch_model\.bin)\.index\.json|adapter_model\.(safetensors|bin)"
     r"|(adapter|generation|tokenizer)_config\.json|(tokenizer|special_tokens_map|added_tokens|tekken)\.json"
     r"|chat_template\.(jinja|json)|(tokenizer|spiece|sentencepiece\.bpe)\.model"
+    r"|(modules|sentence_bert_config|config_sentence_transformers)\.json"
 )
-"""The names that transformers and peft look for. Left by another model, such a file would load with the new one."""
+"""The names that transformers, peft and sentence-transformers look for. Another model's would load with the new one."""
 _BESIDE_A_TOKENIZER = ("vocab.json", "vocab.txt", "merges.txt")
 _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
-_TEMPLATES = "additional_chat_templates"
+_BELOW = ("additional_chat_templates/*.jinja", "1_Pooling/config.json")
 
 
 def move_in(draft: Path, folder: Path) -> None:
@@ -26,14 +27,19 @@ def move_in(draft: Path, folder: Path) -> None:
     if not folder.exists():
         draft.rename(folder)
         return
-    earlier, new = _files_of_a_model(folder), {folder / file.name: file for file in draft.iterdir()}
+    earlier, new = _files_of_a_model(folder), {folder / file.relative_to(draft): file for file in files_below(draft)}
     earlier |= {place for place in new if place.name in PROCESSOR_FILES and not place.is_dir()}
     if in_the_way := [place for place in new if place.exists() and place not in earlier]:
         raise InputError(f"{in_the_way[0]} is no model's file, and the export needs its name. Move it away.")
     for place, file in new.items():
+        place.parent.mkdir(exist_ok=True)
         file.replace(place)
     for file in earlier - new.keys():
         file.unlink()
+
+
+def files_below(folder: Path) -> list[Path]:
+    return [file for file in folder.rglob("*") if file.is_file()]
 
 
 def _files_of_a_model(folder: Path) -> set[Path]:
@@ -48,7 +54,9 @@ def _files_of_a_model(folder: Path) -> set[Path]:
         shards = _json_object(folder / index).get("weight_map")
         names += set(map(str, shards.values())) if isinstance(shards, dict) else ()
     found = [file for file in folder.iterdir() if file.name in names or _OF_A_MODEL.fullmatch(file.name)]
-    return {file for file in (*found, *folder.glob(f"{_TEMPLATES}/*.jinja")) if not file.is_dir()}
+    return {
+        file for file in (*found, *(one for pattern in _BELOW for one in folder.glob(pattern))) if not file.is_dir()
+    }
 
 
 def _json_object(file: Path) -> dict[str, Any]:

@@ -89,7 +89,8 @@ class Draws:
         if not self.is_active and not self._observation:
             yield
             return
-        rows = torch.arange(microbatch.first, microbatch.first + microbatch.size + 1, device=self._device)
+        first = microbatch.first * microbatch.rows_per_sample
+        rows = torch.arange(first, first + microbatch.row_count + 1, device=self._device)
         rows[:1].zero_()
         self._token_positions = None
         if microbatch.origins is not None:

@@ -37,7 +37,10 @@ class Estimator:
         precision: str,
         steps: int,
         accelerate: Callable[[Layout], Acceleration],
+        frozen_bytes: float = 0,
     ) -> None:
+        """`frozen_bytes` are those of a teacher or a reference model."""
+        self._frozen_bytes = frozen_bytes
         self.cost_profile, self._experiment, self._steps, self._accelerate = cost_profile, experiment, steps, accelerate
         self._number_bytes = devices.dtype_of(precision).itemsize
         self._costs, self._balanced, self._shares = cache(self._costs_on), cache(self._balance), cache(self._share_out)
@@ -50,7 +53,7 @@ class Estimator:
         shares = self._shares(
             degrees.tensor, layout.sequence, degrees.expert, starts, degrees.pipeline, layout.schedule == "zbv"
         )
-        is_split = cost_profile.output == "split" and not self._experiment.reads_logits
+        is_split = cost_profile.output == "split" and not self._experiment.needs_whole_logits
         case = Case(
             self._experiment,
             machine,
@@ -72,6 +75,11 @@ class Estimator:
         """With what the worker holds in the host's memory, which for one on a CPU is all the same memory."""
         experiment, trial = self._experiment, trial_memory(case, share, self.cost_profile)
         memory, (saved, offloaded) = tensor_memory(case, share, rank, trial.device), state_bytes(case, share)
+        degrees, shadows = case.layout.degrees, experiment.loss.keeps_initial_weights + bool(experiment.train.ema)
+        in_shadows = shadows * 4 * share.stored("trained", degrees)
+        beside = in_shadows + self._frozen_bytes / (degrees.pipeline * degrees.tensor * degrees.shard)
+        memory = replace(memory, weights=memory.weights + beside, tensors=memory.tensors + beside)
+        saved += in_shadows * degrees.shard / degrees.copies
         every = experiment.checkpoint.every
         period = every if isinstance(every, int) else seconds(every) / step_seconds
         libraries = _COMPILER_BYTES * case.is_compiled + _TRANSFORMERS_BYTES * isinstance(experiment.model, HuggingFace)

@@ -84,7 +84,8 @@ class Case:
 
     @property
     def has_statistics_pass(self) -> bool:
-        return self.has_balance_loss and (self.microbatches > 1 or self.layout.degrees.pipeline > 1)
+        looks_across_samples = self.has_balance_loss or self.experiment.task == "embedding"
+        return looks_across_samples and (self.microbatches > 1 or self.layout.degrees.pipeline > 1)
 
     @property
     def casts_weights(self) -> bool:

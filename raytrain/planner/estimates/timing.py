@@ -51,6 +51,8 @@ def step_time(case: Case, shares: Sequence[Share]) -> tuple[dict[str, float], di
     ramp = _DEFERRED_RAMP if layout.defers_gradients(is_compiled=case.is_compiled) else 1
     if case.has_statistics_pass:
         seconds["computing"] *= 1 + _STATISTICS_PASS
+    if case.experiment.loss.keeps_initial_weights or case.experiment.loss.frozen_model:
+        seconds["computing"] *= 1 + _STATISTICS_PASS  # a forward pass, taken to be of a model of this size
     seconds["idle stages"] = others / layout.chunks * ramp
 
     data = max((_data_exchange(case, share) for share in distinct.values()), key=lambda one: one.seconds)

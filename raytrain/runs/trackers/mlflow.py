@@ -20,19 +20,23 @@ from filelock import FileLock
 
 from raytrain.config.schema.running import Mlflow
 from raytrain.core.errors import InputError
+from raytrain.core.events import CONFUSION_MATRIX, GENERATIONS
 from raytrain.core.quiet import environment, quiet_environment
 from raytrain.core.secrets import redact
 from raytrain.core.text import first_line
+from raytrain.runs.documents import read_document
 from raytrain.runs.folder import RunFolder, Status
 from raytrain.runs.heartbeat import locked
 from raytrain.runs.record import Line
 from raytrain.runs.trackers.base import LOCAL_WAIT_S, SERVER_WAIT_S, settings_of
+from raytrain.runs.trackers.figures import confusion_figure
 from raytrain.runs.trackers.mlflow_servers import IMPATIENCE, patiently
 from raytrain.storage.location import Location
 
 _SQLITE = "sqlite:///"
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED", "invalid": "FAILED"}
 _ID_TAG = "raytrain.id"
+_NO_ARTIFACTS = "MLflow's artifact store cannot be written to, and the metrics go on: "
 _LONGEST_VALUE = 6000
 _METRICS_PER_CALL = 1000
 _SETTINGS = IMPATIENCE | {
@@ -104,6 +108,7 @@ class MlflowTracker:
         self._experiment_name = config.experiment_name or run.name
         self._client: Any = None
         self._id = ""
+        self._warn: Callable[[str], None] = lambda _text: None
         self._has_file = False
         self._last_step: dict[str, int] = {}
         self._steps: dict[str, set[int]] = {}
@@ -123,6 +128,7 @@ class MlflowTracker:
             return self._client, self._counterpart(self._run)
 
     def open(self, warn: Callable[[str], None]) -> str:
+        self._warn = warn
         _, held = self.connect()
         self._has_file &= self._id == held.info.run_id
         self._id = held.info.run_id
@@ -132,7 +138,7 @@ class MlflowTracker:
         try:
             self._attach_file()
         except Exception as error:  # artifacts may lie in a store of their own, and the metrics must not wait for it
-            warn(f"MLflow's artifact store cannot be written to, and the metrics go on: {first_line(error)}")
+            warn(_NO_ARTIFACTS + first_line(error))
         return self._id
 
     def log(self, lines: Sequence[Line]) -> int:
@@ -150,7 +156,26 @@ class MlflowTracker:
         for point in points:
             self._last_step[point.key] = max(point.step, self._last_step.get(point.key, 0))
             self._steps.get(point.key, set()).add(point.step)
+        self._log_tables({line["step"] for line in lines if "val/loss" in line})
         return len(points)
+
+    def _log_tables(self, steps: set[int]) -> None:
+        files = [self._run.table_file(name, step) for name in (GENERATIONS, CONFUSION_MATRIX) for step in sorted(steps)]
+        if not (files := list(filter(Location.exists, files))):
+            return
+        try:
+            held = {
+                Path(artifact.path).stem for artifact in self._client.list_artifacts(self._id, self._run.tables.name)
+            }
+            for file in (file for file in files if Path(file.name).stem not in held):
+                table, place = read_document(file), f"{self._run.tables.name}/{Path(file.name).stem}"
+                if file.name.startswith(CONFUSION_MATRIX):
+                    self._client.log_figure(self._id, confusion_figure(table["columns"], table["data"]), f"{place}.png")
+                else:
+                    columns = dict(zip(table["columns"], map(list, zip(*table["data"], strict=True)), strict=True))
+                    self._client.log_table(self._id, columns, f"{place}.json")
+        except Exception as error:
+            self._warn(_NO_ARTIFACTS + first_line(error))
 
     def finish(self, status: Status, at: float | None = None) -> None:
         self._client.set_terminated(self._id, _STATUS[status], int((at or time.time()) * 1000))
