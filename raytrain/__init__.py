@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from raytrain.api.clusters import doctor
-    from raytrain.api.trained import evaluate, export, generate
+    from raytrain.api.trained import evaluate, export, generate, load_model, predict
     from raytrain.api.training import plan, submit, trainable, verify
     from raytrain.config.loader import load
     from raytrain.config.problems import ExperimentError
@@ -29,7 +29,9 @@ __all__ = [
     "export",
     "generate",
     "load",
+    "load_model",
     "plan",
+    "predict",
     "submit",
     "trainable",
     "verify",
@@ -50,7 +52,9 @@ _HOMES = {
     "export": "api.trained",
     "generate": "api.trained",
     "load": "config.loader",
+    "load_model": "api.trained",
     "plan": "api.training",
+    "predict": "api.trained",
     "submit": "api.training",
     "trainable": "api.training",
     "verify": "api.training",

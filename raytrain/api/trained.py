@@ -1,6 +1,6 @@
 """The Python API for a trained model: evaluation, generation and export. Only a layout needs a cluster.
 
-`run` is a name, `name/number` or a path, and a sweep stands for its best trial.
+`run` is a name, `name/number`, a path or what `submit` gave, and a sweep stands for its best trial.
 `checkpoint` is `latest`, `best` or a step.
 `base` is where a LoRA run's pretrained model is now, if it has moved.
 Overrides of `parallel` or `scaling` spread the model over workers.
@@ -14,35 +14,56 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from raytrain.core.errors import InputError
 from raytrain.core.quiet import environment, quiet_environment
 from raytrain.core.text import listed
 from raytrain.data.tokenizing import Means, Progress
-from raytrain.inference import evaluation, generation
+from raytrain.inference import evaluation, generation, prediction
 from raytrain.inference.export import exporting
+from raytrain.inference.export.pyfunc import write_pyfunc
 from raytrain.inference.generation import Prompt, write
+from raytrain.inference.lm_eval import benchmark
 from raytrain.inference.trained import TrainedModel
+from raytrain.launch.view import View
 from raytrain.models.generation import Sampling
-from raytrain.runs.folder import RunFolder
-from raytrain.runs.lookup import locate_run, split_checkpoint
+from raytrain.runs.folder import Result, RunFolder
+from raytrain.runs.lookup import locate_run, name_of_run, split_checkpoint
+from raytrain.runs.sync import add_scores
 from raytrain.runs.trackers.mlflow_registry import Registry
 from raytrain.storage.location import DEFAULT_STORAGE, Location
 
 _USUAL_TEMPERATURE = 0.8
 _LAYOUT = ("parallel", "scaling")
+Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Run = str | os.PathLike[str] | Result
 
 
 def evaluate(
-    run: str,
+    run: Run,
     *overrides: str,
-    data: str | Sequence[str] = (),
+    data: Files = (),
+    tasks: str | Sequence[str] = (),
+    limit: int | None = None,
+    num_fewshot: int | None = None,
     checkpoint: str | int | None = None,
     base: str | None = None,
     storage: str = DEFAULT_STORAGE,
     progress: Progress = Means.progress,
 ) -> dict[str, Any]:
-    """Measure the run's validation data, or all of the files in `data`. The result has its `metrics`."""
-    paths = [data] if isinstance(data, str) else data
+    """Measure the run's validation data, or all of the files in `data`. The result has its `metrics`.
+
+    With `tasks` it runs those of lm-evaluation-harness instead, and records their scores with the run.
+    """
+    paths = _as_paths(data)
+    if tasks:
+        if paths or overrides:
+            raise InputError("--tasks bring their own data. Leave out --data and the overrides.")
+        trained = TrainedModel.of(*_located(run, checkpoint, storage)).on_base(base)
+        return _benchmark(trained, [tasks] if isinstance(tasks, str) else tasks, limit, num_fewshot)
+    if limit or num_fewshot is not None:
+        raise InputError("--limit and --num-fewshot are for --tasks. Otherwise eval.max_samples=N limits the data.")
     keys = _keys_of(overrides, ("data", "loss", "eval", "performance", *_LAYOUT))
     with environment(quiet_environment()):
         trained = TrainedModel.of(*_located(run, checkpoint, storage), evaluation.SECTIONS, overrides).on_base(base)
@@ -52,8 +73,46 @@ def evaluate(
         return asdict(evaluation.evaluate(trained, paths, keys, Means(progress), measure))
 
 
+def predict(
+    run: Run,
+    data: Files,
+    output: str | os.PathLike[str],
+    *overrides: str,
+    batch_size: int = 32,
+    max_tokens: int = 64,
+    on: prediction.Place = "auto",
+    checkpoint: str | int | None = None,
+    base: str | None = None,
+    storage: str = DEFAULT_STORAGE,
+    view: View | None = None,
+) -> dict[str, Any]:
+    """Write each row of `data` to `output`, with a `prediction` column. The result has the number of `rows`."""
+    from raytrain.launch.preparation import means_to_prepare
+
+    if "://" in os.fspath(output):
+        raise InputError("Predictions go to a file on this machine. Copy it to the store from there.")
+    _keys_of(overrides, ("data",))
+    with environment(quiet_environment()), means_to_prepare(view or View()) as means:
+        trained = TrainedModel.of(*_located(run, checkpoint, storage), ("data",), overrides).on_base(base)
+        work = prediction.Predict(trained, batch_size, max_tokens)
+        return prediction.predict(work, _as_paths(data), Path(output).expanduser().absolute(), on, means)
+
+
+def load_model(
+    run: Run,
+    *,
+    device: str | torch.device = "cpu",
+    checkpoint: str | int | None = None,
+    base: str | None = None,
+    storage: str = DEFAULT_STORAGE,
+) -> torch.nn.Module:
+    """The trained module, whole and in evaluation mode."""
+    with environment(quiet_environment()):
+        return TrainedModel.of(*_located(run, checkpoint, storage)).on_base(base).load(torch.device(device)).module
+
+
 def generate(
-    run: str,
+    run: Run,
     prompt: str = "",
     *overrides: str,
     system: str | None = None,
@@ -75,7 +134,7 @@ def generate(
 
 
 def export(
-    run: str,
+    run: Run,
     folder: str | os.PathLike[str],
     *,
     adapter: bool = False,
@@ -93,8 +152,22 @@ def export(
         trained, place = TrainedModel.of(*_located(run, checkpoint, storage)).on_base(base), Path(folder).absolute()
         registry = None if register is None else Registry(trained.run, register)
         exported = exporting.export(trained, place, adapter=adapter, dtype=dtype, overwrite=overwrite)
-        uri = registry and registry.register([place / name for name in exported.files], exported.step)
+        uri = registry and registry.register(
+            place, exported.files, exported.step, partial(write_pyfunc, trained, place)
+        )
     return asdict(exported) | {"path": str(place), "registered": uri}
+
+
+def _benchmark(trained: TrainedModel, tasks: Sequence[str], limit: int | None, shots: int | None) -> dict[str, Any]:
+    names, step = [name.strip() for some in tasks for name in some.split(",") if name.strip()], trained.checkpoint.step
+    with environment(quiet_environment()):
+        scores = benchmark(trained, names, limit=limit, shots=shots)
+        warnings = add_scores(trained.run, step, scores)
+    return {"run": str(trained.run), "step": step, "tasks": names, "metrics": scores, "warnings": warnings}
+
+
+def _as_paths(files: Files) -> list[str]:
+    return [os.fspath(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
 
 
 def _keys_of(overrides: Sequence[str], sections: Sequence[str]) -> list[str]:
@@ -115,8 +188,9 @@ def _on_workers() -> ModuleType:
     return inference
 
 
-def _located(run: str, checkpoint: str | int | None, storage: str) -> tuple[RunFolder, str]:
+def _located(run: Run, checkpoint: str | int | None, storage: str) -> tuple[RunFolder, str]:
     """`RUN@STEP` names a checkpoint here as it does for `--from`."""
+    run = name_of_run(run)
     name, which = split_checkpoint(run, Location(storage), words=("latest", "best"))
     if which and checkpoint is not None:
         raise InputError(f"{run} names a checkpoint already. Leave one of the two out.")

@@ -16,6 +16,7 @@ from raytrain.core.text import counted
 from raytrain.core.usercode import working_in
 from raytrain.launch.connection import jobs_address
 from raytrain.runs.folder import Result
+from raytrain.runs.lookup import name_of_run
 from raytrain.runs.receipts import discard_receipt
 from raytrain.runs.start import starting_from
 from raytrain.runs.sweeps.trials import SweepResult
@@ -35,7 +36,7 @@ def submit(
     experiment: Experiment,
     *,
     fresh: bool = False,
-    start_from: str | None = None,
+    start_from: str | Result | None = None,
     weights_only: bool = False,
     debug: bool = False,
     address: str | None = None,
@@ -54,7 +55,9 @@ def submit(
     """
     if not isinstance(experiment, Experiment):
         raise TypeError("raytrain.submit takes an Experiment. Read a file with raytrain.load(path) first.")
-    experiment = starting_from(experiment, start_from, weights_only=weights_only)
+    experiment = starting_from(
+        experiment, None if start_from is None else name_of_run(start_from), weights_only=weights_only
+    )
 
     if debug and address:
         raise InputError("--debug runs in this process, and --address on a cluster. Choose one.")

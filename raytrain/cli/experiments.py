@@ -4,17 +4,18 @@ import json
 import shlex
 import sys
 from dataclasses import asdict
-from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from raytrain.api import starting
 from raytrain.cli.reporting import Address, Files, Json, reporting
-from raytrain.config import yaml12
+from raytrain.config import templates, yaml12
 from raytrain.config.loader import load, missing_data
 from raytrain.config.reference import json_schema, key_reference
 from raytrain.core.errors import InputError
+from raytrain.core.text import listed
 from raytrain.terminal.output import Output
 from raytrain.terminal.streams import unredacted
 from raytrain.terminal.trials import describe_search
@@ -116,20 +117,24 @@ def validate(
 
 
 def init(
-    file: Annotated[Path, typer.Argument(help="The file to write.")] = Path("experiment.yaml"), as_json: Json = False
+    file: Annotated[Path, typer.Argument(help="The file to write.")] = Path("experiment.yaml"),
+    template: Annotated[str | None, typer.Option(help=f"{listed(templates.NAMES)}. Default: text.")] = None,
+    source: Annotated[Path | None, typer.Option("--from", metavar="FILE", help="An Axolotl file to convert.")] = None,
+    as_json: Json = False,
 ) -> None:
     """Write a short experiment file that works as it is.
 
-    Example: raytrain init my-gpt.yaml
+    Example: raytrain init my-dpo.yaml --template dpo
     """
     with reporting(as_json) as emit:
-        target = file / "experiment.yaml" if file.is_dir() else file
-        if target.exists():
-            raise InputError(f"{target} exists already. Name another file.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes((package_files("raytrain.config") / "starter.yaml").read_bytes())
-        Output(sys.stdout).line(f"Wrote {target}. Train it with: {shlex.join(['raytrain', 'submit', str(target)])}")
-        emit({"path": str(target)})
+        if template and source:
+            raise InputError("--template and --from each say what to write. Choose one.")
+        written = starting.from_axolotl(file, source) if source else starting.from_template(file, template or "text")
+        output, command = Output(sys.stdout), shlex.join(["raytrain", "submit", written.path])
+        for note in written.notes:
+            output.line(f"- {note}")
+        output.line(f"Wrote {listed([written.path, *written.examples], 'and')}. Train it with: {command}")
+        emit(asdict(written))
 
 
 def schema(

@@ -32,6 +32,7 @@ for command in (
     runs.sync,
     runs.ui,
     trained.evaluate,
+    trained.predict,
     trained.generate,
     trained.export,
     experiments.schema,

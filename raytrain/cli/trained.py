@@ -12,6 +12,7 @@ from raytrain.cli.runs import Run, Storage
 from raytrain.core.text import counted
 from raytrain.storage.location import DEFAULT_STORAGE
 from raytrain.terminal.data import progress
+from raytrain.terminal.messages import MessageView
 from raytrain.terminal.output import Output, aligned
 
 Base = Annotated[str | None, typer.Option(metavar="ID|DIR", help="A LoRA run's pretrained model, if it has moved.")]
@@ -26,12 +27,17 @@ def evaluate(
         typer.Argument(metavar="key=value", help="Of data, loss, eval, performance, parallel or scaling."),
     ] = None,
     data: Annotated[list[str] | None, typer.Option(metavar="PATH", help="Other files, to be measured whole.")] = None,
+    tasks: Annotated[
+        list[str] | None, typer.Option(metavar="NAME,FILE", help="Run these of lm-evaluation-harness instead.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Examples of each task, at most.")] = None,
+    num_fewshot: Annotated[int | None, typer.Option(min=0, help="Default: each task's own.")] = None,
     checkpoint: Checkpoint = None,
     base: Base = None,
     storage: Storage = DEFAULT_STORAGE,
     as_json: Json = False,
 ) -> None:
-    """Measure a checkpoint on the run's validation data, or on other data.
+    """Measure a checkpoint on the run's validation data, on other data, or on benchmarks.
 
     Example: raytrain eval finetune --checkpoint best --data test.jsonl
     """
@@ -41,6 +47,9 @@ def evaluate(
             run,
             *overrides or [],
             data=data or [],
+            tasks=tasks or [],
+            limit=limit,
+            num_fewshot=num_fewshot,
             checkpoint=checkpoint,
             base=base,
             storage=storage,
@@ -48,9 +57,50 @@ def evaluate(
         )
         for text in result["warnings"]:
             output.warning(text)
-        output.line(f"{result['run']} at step {result['step']:,}, on {counted(result['samples'], 'sample')}:")
+        measured = ", ".join(result["tasks"]) if tasks else counted(result["samples"], "sample")
+        output.line(f"{result['run']} at step {result['step']:,}, on {measured}:")
         for line in aligned([[name, f"{value:.4f}"] for name, value in result["metrics"].items()]):
             output.line(f"  {line}")
+        emit(result)
+
+
+def predict(
+    run: Run,
+    data: Annotated[list[str], typer.Option(metavar="PATH", help="Tables, or a folder of images.")],
+    output: Annotated[str, typer.Option(metavar="FILE", help="Ends in .csv, .tsv, .jsonl, .json or .parquet.")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="key=value", help="Of data.")] = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="Rows in one pass.")] = 32,
+    max_tokens: Annotated[int, typer.Option(min=1, max=10**6, help="How many a language model writes at most.")] = 64,
+    on: Annotated[Literal["auto", "driver", "cluster"], typer.Option(help="`auto`: Ray Data from 32 MB on.")] = "auto",
+    checkpoint: Checkpoint = None,
+    base: Base = None,
+    storage: Storage = DEFAULT_STORAGE,
+    as_json: Json = False,
+) -> None:
+    """Write each row of some data with the model's prediction.
+
+    Example: raytrain predict reviews --checkpoint best --data new.csv --output labelled.csv
+    """
+    with reporting(as_json) as emit:
+        terminal = Output(sys.stdout)
+        result = raytrain.predict(
+            run,
+            data,
+            output,
+            *overrides or [],
+            batch_size=batch_size,
+            max_tokens=max_tokens,
+            on=on,
+            checkpoint=checkpoint,
+            base=base,
+            storage=storage,
+            view=MessageView(terminal),
+        )
+        if result["skipped"]:
+            terminal.warning(f"Skipped {counted(result['skipped'], 'bad row')}. The first is {result['faults'][0]}")
+        terminal.line(
+            f"{result['run']} at step {result['step']:,}: {counted(result['rows'], 'row')} in {result['path']}"
+        )
         emit(result)
 
 

@@ -1,8 +1,10 @@
 """Loading an `Experiment` from YAML files and overrides."""
 
+import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
@@ -12,9 +14,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from raytrain.config import yaml12
+from raytrain.config.axolotl import is_axolotl
 from raytrain.config.interpolation import Interpolator
 from raytrain.config.layers import Layers, expand_home, is_file, merge
 from raytrain.config.paths import anchor_paths
+from raytrain.config.phases import phase_after
 from raytrain.config.problems import ExperimentError, Problem
 from raytrain.config.resolving import locate, resolve
 from raytrain.config.rules import Conflict, conflicts
@@ -25,24 +29,31 @@ from raytrain.config.sweep.reading import read_sweep
 from raytrain.config.tree import Node, YamlOrigin, dotted, leaves
 from raytrain.config.validation import validate_section
 from raytrain.core.errors import InputError
+from raytrain.core.usercode import reference_to
 from raytrain.storage.files import has_match
 
+_MOST_PHASES_CHECKED = 50
+"""Any others are when their turn comes."""
 _MOST_MISSING = 10
 """A pattern may take a walk through many folders."""
 
 
-def load(path: str | os.PathLike[str], *overrides: str | os.PathLike[str]) -> Experiment:
+def load(path: str | os.PathLike[str], *overrides: str | os.PathLike[str] | Mapping[str, Any]) -> Experiment:
     """Read an experiment file. Further arguments are more files, merged left to right, and `key=value` overrides.
 
+    A mapping holds overrides by their dotted keys. In it, a `type` may be a class or a function.
     Raises `ExperimentError` with everything that is wrong.
     """
-    arguments = [os.fspath(argument) for argument in (path, *overrides)]
+    arguments = [word for argument in (path, *overrides) for word in _as_words(argument)]
     files = [expand_home(argument) for argument in arguments if not _is_override(argument)]
     if not files:
         raise InputError("Name an experiment file before the overrides. `raytrain init` writes one.")
 
     problems: list[Problem] = []
     tree = Layers(problems).combine(files, [argument for argument in arguments if _is_override(argument)])
+    if is_axolotl(values := tree.plain()) and {"datasets", "pretraining_dataset"} & values.keys():
+        command = shlex.join(["raytrain", "init", "--from", str(files[0])])
+        raise ExperimentError([Problem(tree.origin, "", f"this is an Axolotl file. Convert it with: {command}")])
     origin = replace(tree.origin, file=str(files[0]), folder=files[0].absolute().parent)
     defaults = {"name": Node(files[0].stem.lstrip(".")[:100], origin), "working_dir": Node(".", origin)}
     written = Node(defaults | tree.value, origin)
@@ -51,6 +62,12 @@ def load(path: str | os.PathLike[str], *overrides: str | os.PathLike[str]) -> Ex
         read_sweep(_ranked_by_monitor(written), problems) if is_sweep else resolve(written).valid_experiment(problems)
     )
     experiment._source = replace(experiment.source, arguments=tuple(arguments))
+    for index, phase in enumerate(experiment.train.phases[:_MOST_PHASES_CHECKED] if not is_sweep else ()):
+        try:
+            phase_after(experiment, phase.after)
+        except ExperimentError as error:
+            faults = (Conflict((f"train.phases.{index}.set",), f"{one.key}: {one.message}") for one in error.problems)
+            raise refusal(experiment, *faults) from None
     return experiment
 
 
@@ -111,6 +128,15 @@ def blaming(experiment: Experiment, key: str) -> Iterator[None]:
         raise
     except InputError as error:
         raise refusal(experiment, Conflict((key,), str(error))) from None
+
+
+def _as_words(argument: str | os.PathLike[str] | Mapping[str, Any]) -> list[str]:
+    def plain(value: Any) -> str:
+        return reference_to(value) if callable(value) else os.fspath(value)
+
+    if not isinstance(argument, Mapping):
+        return [os.fspath(argument)]
+    return [f"{key}={json.dumps(value, default=plain, ensure_ascii=False)}" for key, value in argument.items()]
 
 
 def _is_override(argument: str) -> bool:

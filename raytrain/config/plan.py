@@ -8,6 +8,16 @@ from raytrain.config.layout import Degrees, Layout
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.running import Precision, Schedule, TensorStyle
 
+ALL_STEPS = range(2 * 10**15)
+
+
+@dataclass(frozen=True)
+class StreamedFiles:
+    sizes: tuple[int, ...]
+    fingerprint: str
+    kept: dict[tuple[int, int], int]
+    """How many tokens of a chunk are trained on, by its span and its place in that, if not all: the others validate."""
+
 
 @dataclass(frozen=True)
 class PreparedPart:
@@ -16,6 +26,8 @@ class PreparedPart:
     train: str
     val: str | None
     weight: float
+    stream: StreamedFiles | None = None
+    """If this is set, the entries hold only what validation needs."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,8 @@ class DataSummary:
     """The files that a user's dataset reads, each with its digest."""
     tokenizer_entry: str | None = None
     """The tokenizer's entry in the cache, which unlike its folder every worker can reach."""
+    is_stream: bool = False
+    """Whether the training samples are read in order, so that their number is not known."""
     is_chat: bool = False
     """Whether a chat template wrote the samples."""
     head: dict[str, Any] = field(default_factory=dict)
@@ -174,6 +188,8 @@ class Plan:
     start: Start | None = None
     dropout: bool = True
     frozen: FrozenLayout | None = None
+    phase: range = ALL_STEPS
+    """The settings hold for the steps that follow those in this range. The workers save and end when it is used up."""
     scheduler_metric: str | None = None
     """The metric by which a sweep's scheduler may stop this run. A step that records it waits for its decision."""
 

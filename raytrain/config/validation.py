@@ -1,5 +1,6 @@
 """Checking a tree against the schema, and saying in the user's terms what does not fit."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -11,7 +12,7 @@ from pydantic_core import ErrorDetails
 from raytrain.config.defaults import with_default_rate
 from raytrain.config.keys import Key, key_at, known_keys
 from raytrain.config.problems import MOST_SHOWN, Problem
-from raytrain.config.schema.base import PRETRAINED, USER_CODE, UserCode, sections_of, type_name
+from raytrain.config.schema.base import PRETRAINED, USER_CODE, Section, UserCode, sections_of, type_name
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.model import Llama, Pretrained
 from raytrain.config.spellings import ADVICE, OUR_KEY, OUR_SWEEP_KEY
@@ -153,8 +154,17 @@ def _example(key: Key, given: Node | None = None) -> str:
         return f"For example: `{name}: {example}`."
     if len(sections) > 1:
         stated = given.value if given and isinstance(given.value, str) and not given.template else None
-        return f"For example: `{name}: {{type: {(stated or type_name(sections[0]))[:60]}}}`."
+        return f"For example: `{name}: {{type: {_type_like(stated or '', sections)[:60]}}}`."
     return f"Give it keys such as `{name}: {{{next(iter(sections[0].model_fields))}: ...}}`."
+
+
+def _type_like(stated: str, sections: list[type[Section]]) -> str:
+    """One that would be taken: the user's own code, or the type that most resembles theirs."""
+    if re.fullmatch(r"([^\x00]+\.py|[\w.]+):[\w.]+", stated):
+        return stated
+    types = [name for name in map(type_name, sections) if name not in (PRETRAINED, USER_CODE)]
+    within = max((name for name in types if name in stated.lower()), key=len, default=None)
+    return within or nearest(stated, types) or next(iter(types), "file.py:name")
 
 
 def _meant_key(key: Key) -> str | None:

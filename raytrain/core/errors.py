@@ -35,7 +35,7 @@ class UserFunctionError(RaytrainError):
 def user_traceback(error: BaseException) -> str:
     """Format an exception from the user's first frame on, or whole if their code played no part."""
     frames = traceback.extract_tb(error.__traceback__)
-    first = next((index for index, frame in enumerate(frames) if _is_users(frame.filename)), None)
+    first = next((index for index, frame in enumerate(frames) if is_users_file(frame.filename)), None)
     if first is None:
         # Libraries wrap what the user's code raised: pipeline stages do, for one.
         cause = error.__cause__
@@ -47,11 +47,11 @@ def user_traceback(error: BaseException) -> str:
 
 def user_stack(frames: traceback.StackSummary) -> str:
     """Format a stack from the user's first frame on, or its innermost frames if their code is not on it."""
-    first = next((index for index, frame in enumerate(frames) if _is_users(frame.filename)), -_FRAMES_SHOWN)
+    first = next((index for index, frame in enumerate(frames) if is_users_file(frame.filename)), -_FRAMES_SHOWN)
     return "".join(traceback.format_list(frames[first:])).rstrip()
 
 
-def _is_users(filename: str) -> bool:
+def is_users_file(filename: str) -> bool:
     path = Path(filename)
     standard_library = Path(traceback.__file__).parent
     return (
@@ -66,5 +66,5 @@ def model_line(error: BaseException | None = None) -> str | None:
     """The innermost line of a model's code on the error's way, or else on the present stack."""
     frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
     start = next((index for index, frame in enumerate(frames) if frame.name == "forward"), len(frames))
-    in_model = [frame for frame in frames[start:] if _is_users(frame.filename) or "modeling_" in frame.filename]
+    in_model = [frame for frame in frames[start:] if is_users_file(frame.filename) or "modeling_" in frame.filename]
     return f"{in_model[-1].filename}:{in_model[-1].lineno}:\n    {in_model[-1].line}" if in_model else None

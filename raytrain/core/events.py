@@ -48,6 +48,23 @@ class Converged:
 
 
 @dataclass(frozen=True)
+class Spiked:
+    """The workers have ended short of this step, whose loss is a spike. All of their checkpoints are written."""
+
+    step: int
+    loss: float
+
+
+@dataclass(frozen=True)
+class Straggling:
+    """Which worker keeps the others waiting, if any, and for what share of the time."""
+
+    rank: int | None
+    host: str = ""
+    share: float = 0.0
+
+
+@dataclass(frozen=True)
 class TimeSpent:
     """Rank 0's seconds since `Started`, by purpose."""
 
@@ -114,6 +131,8 @@ Event = (
     | Metrics
     | CheckpointWritten
     | Converged
+    | Spiked
+    | Straggling
     | TimeSpent
     | Profiled
     | WholeBatch

@@ -4,6 +4,7 @@ import codecs
 import difflib
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -99,5 +100,13 @@ def in_time(seconds: float) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    lines = redact(str(error)).strip().splitlines() or [type(error).__name__]
-    return lines[0][:300].rstrip(".") + "."
+    """With the lines that follow, where it only leads up to them."""
+    lines = [line.strip() for line in redact(str(error)).splitlines() if line.strip()] or [type(error).__name__]
+    count = next((place + 1 for place, line in enumerate(lines) if not line.endswith(":")), None)
+    return " ".join(lines[:count])[:500].rstrip(".") + "."
+
+
+def inert_cell(text: str) -> str:
+    """A spreadsheet takes a cell for a formula by its first character. A plain number stays one."""
+    is_number = re.fullmatch(r"[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text)
+    return f"'{text}" if re.match(r"[\t\r]|\s*[=+\-@]", text) and not is_number else text

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from raytrain.core.errors import InputError, RaytrainError, user_traceback
+from raytrain.core.errors import InputError, RaytrainError, is_users_file, user_traceback
 from raytrain.core.text import did_you_mean
 
 
@@ -109,6 +109,25 @@ def local_sources(reference: str, working_dir: Path) -> set[Path]:
             for module in _imported_names(path):
                 pending += _module_files(module, [path.parent, *roots])
     return found
+
+
+def imports(reference: str, working_dir: Path, package: str) -> bool:
+    """Whether the code is that package's, or its sources import it. None of it is run."""
+    module = reference.partition(":")[0]
+    installed = _module_files(module, list(map(Path, sys.path))) if not code_file(reference) else []
+    names = (name for file in {*local_sources(reference, working_dir), *installed} for name in _imported_names(file))
+    return any(name.partition(".")[0] == package for name in (module, *names))
+
+
+def reference_to(code: Any) -> str:
+    """How an experiment names a class or a function. A file of the user's own goes by its path, as workers need."""
+    module, name = sys.modules.get(getattr(code, "__module__", "")), getattr(code, "__qualname__", "<")
+    if "<" in name or not (file := getattr(module, "__file__", None)) or not module:
+        raise InputError(f"{code!r} cannot be imported by the workers. Define it at the top level of a .py file.")
+    if module.__name__ == "__main__" and "__main__" not in Path(file).read_text("utf-8"):
+        raise InputError(f'The workers import {file} for `{name}`. Put its work under `if __name__ == "__main__":`.')
+    is_by_name = bool(module.__package__) or not is_users_file(file)
+    return f"{module.__spec__.name if is_by_name and module.__spec__ else Path(file).absolute()}:{name}"
 
 
 def _module_files(module: str, roots: list[Path]) -> list[Path]:

@@ -17,6 +17,7 @@ from raytrain.data.context import ContextSlices
 from raytrain.data.order import Mixture, SampleOrder
 from raytrain.data.packing import PaddingFree, with_documents
 from raytrain.data.samples import SampleSource
+from raytrain.data.streaming import Cursor, SampleStream
 from raytrain.tensors.batch import Batch, map_tensors
 from raytrain.tensors.devices import seed_generators
 
@@ -29,6 +30,8 @@ class Batches:
         """If it is set, a training batch is this rank's rows of packed samples."""
         self.context: ContextSlices | None = None
         """If it is set, a batch has only this rank's slice of each microbatch."""
+        self.skips: Sequence[tuple[int, int]] = ()
+        """Before each of these steps, so many batches are passed over."""
         self._source = source
         self._rank, self._ranks = rank, ranks
         self._size = experiment.train.global_batch_size
@@ -40,19 +43,32 @@ class Batches:
         self.val_samples = min(len(source.val), experiment.eval.max_samples or len(source.val))
         self.val_batches = math.ceil(self.val_samples / self._size)
         self._mixture = Mixture(source.weights)
+        self._streams = {part: one for part, one in enumerate(source.train) if isinstance(one, SampleStream)}
+        self.is_stream = bool(self._streams) and not self._overfit
+        shuffle = experiment.data.shuffle and not self._streams  # a stream shuffles itself
         self._orders = [
-            SampleOrder(size, derive_seed(self._seed, "part", part) if part else self._seed, experiment.data.shuffle)
+            SampleOrder(size, derive_seed(self._seed, "part", part) if part else self._seed, shuffle)
             for part, size in enumerate([self.train_samples] if self._overfit else sizes)
         ]
         self._shift = 0
 
     def position(self, step: int) -> int:
-        """How many samples have been trained on after a step."""
-        return step * self._size + self._shift
+        """How many samples have been used up after a step."""
+        return (step + self.skipped(step)) * self._size + self._shift
 
-    def seek(self, step: int, position: int) -> None:
+    def skipped(self, step: int) -> int:
+        return sum(count for first, count in self.skips if first <= step)
+
+    def cursors(self, step: int) -> list[Cursor]:
+        """From which each stream reads on after a step."""
+        position, streams = self.position(step), self._streams if self.is_stream else {}
+        return [stream.cursor(self._mixture.draws_before(position, part)) for part, stream in streams.items()]
+
+    def seek(self, step: int, position: int, cursors: Sequence[Cursor] = ()) -> None:
         """Go on from a position. It follows from the step, unless the earlier steps had another batch size."""
-        self._shift = position - step * self._size
+        self._shift += position - self.position(step)
+        for part, stream in self._streams.items() if self.is_stream else ():
+            stream.seek(self._mixture.draws_before(position, part), cursors[part] if part < len(cursors) else None)
 
     def train(self, step: int) -> Batch:
         def sample_at(position: int) -> Any:
@@ -62,7 +78,7 @@ class Batches:
             length = self._source.length_at(step)
             return map_tensors(lambda sequence: sequence[:length], sample)
 
-        return self._own_part("train", range(self.position(step - 1), self.position(step)), sample_at)
+        return self._own_part("train", range(self.position(step) - self._size, self.position(step)), sample_at)
 
     def ends_epoch(self, step: int) -> bool:
         return self.position(step) // self.train_samples > self.position(step - 1) // self.train_samples

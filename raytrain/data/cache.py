@@ -27,6 +27,9 @@ class Cache:
         self._on_disk = Location(str(cache_folder(storage)))
         self.location = self._on_disk if storage.local else storage / ".cache"
 
+    def has(self, kind: str, digest: str) -> bool:
+        return _is_sound(self.location / kind / digest)
+
     def entry(self, kind: str, digest: str, fill: Callable[[Path], None]) -> str:
         """The entry's path or URI. If there is none yet, or a damaged one, `fill` makes it in an empty folder."""
         own, lasting = self._on_disk / kind / digest, self.location / kind / digest
@@ -46,6 +49,15 @@ class Cache:
 def is_sound(entry: str) -> bool:
     """Whether the entry's files are all there, as they were written."""
     return _is_sound(_located(entry))
+
+
+def name_of(entry: str) -> str:
+    return _located(entry).name
+
+
+def beside(entry: str, name: str) -> str:
+    """Another entry of its kind, wherever the cache has been moved to."""
+    return (_located(entry).parent / name).uri
 
 
 def local_file(entry: str, name: str) -> Path:

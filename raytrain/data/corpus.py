@@ -1,9 +1,9 @@
-"""An entry of the token cache: a source's tokens in memory-mapped shards."""
+"""An entry of the token cache: a source's tokens in memory-mapped shards, or a list of the entries that hold them."""
 
 import hashlib
 import json
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,16 +14,19 @@ from numpy.typing import DTypeLike, NDArray
 
 from raytrain.config.plan import PreparedPart
 from raytrain.core.secrets import redacted
-from raytrain.data.cache import Cache, condemn, local_file
-from raytrain.data.shards import Sharded, ShardWriter
-from raytrain.storage.digests import read_checked, write_checked
+from raytrain.data.cache import Cache, beside, condemn, local_file, name_of
+from raytrain.data.shards import Concatenation, Sharded, ShardWriter
+from raytrain.data.text.encoding import Encoded
+from raytrain.storage.digests import digest_of, read_checked, write_checked
 from raytrain.storage.location import Location
 
 FORMAT = 7
 SHARD_LENGTH = 1 << 28
 _DESCRIPTION = "corpus.json"
-_LONG_ROWS_NAMED, _NOTES_AT_ONCE = 20, 4096
+_ROWS_NAMED, _NOTES_AT_ONCE, _HASHED_AT_ONCE = 20, 4096, 1 << 22
 _OF_NOTES = ("notes", "note_ends")
+_ARRAYS = ("tokens", "trained", "ends", *_OF_NOTES)
+_PLACES_IN = {"ends": "tokens", "note_ends": "notes"}
 
 
 @dataclass
@@ -45,23 +48,23 @@ class Counts:
     faults: list[str] = field(default_factory=list)
     """Those of the first rows that were skipped."""
 
-    def add_lost(self, cut: list[str], dropped: list[str], unlearned: int) -> None:
-        self.cut, self.cut_rows = self.cut + len(cut), (self.cut_rows + cut)[:_LONG_ROWS_NAMED]
-        self.dropped, self.dropped_rows = self.dropped + len(dropped), (self.dropped_rows + dropped)[:_LONG_ROWS_NAMED]
-        self.unlearned += unlearned
+    def add(self, other: "Counts") -> None:
+        for name, value in vars(other).items():
+            if name in ("cut_rows", "dropped_rows", "faults"):
+                setattr(self, name, [*getattr(self, name), *value][:_ROWS_NAMED])
+            elif not name.startswith("largest_id"):
+                setattr(self, name, getattr(self, name) + value)
 
 
 class Corpus:
     def __init__(self, entry: str) -> None:
-        if (described := read_checked(Location(str(local_file(entry, _DESCRIPTION))))) is None:
-            raise condemn(entry, _DESCRIPTION)
+        described = _description_of(entry)
         self.counts = Counts(**described["counts"])
         self.fingerprint: str = described["fingerprint"]
         """Taken from the tokens, so that saving a file in another way does not make it other data."""
-        self.tokens, self.trained, self._ends = (
-            Sharded(entry, name, described) for name in ("tokens", "trained", "ends")
-        )
-        self._notes, self._note_ends = (Sharded(entry, name, described) for name in _OF_NOTES)
+        pieces = [(beside(entry, name), own) for name, own in described.get("pieces", ())] or [(entry, described)]
+        self.entries = {entry, *(piece for piece, _ in pieces)}
+        self.tokens, self.trained, self._ends, self._notes, self._note_ends = _arrays_of(pieces).values()
 
     def document(self, number: int) -> NDArray[Any]:
         return self.tokens.read(int(self.ends[number - 1]) if number else 0, int(self.ends[number]))
@@ -114,6 +117,15 @@ class CorpusWriter:
         self.counts.tokens += len(tokens)
         self.counts.trained_tokens += len(tokens) if trained is None else int(trained.sum())
 
+    def add_encoded(self, encoded: Encoded) -> None:
+        lost = {"cut": len(encoded.cut), "dropped": len(encoded.dropped), "unlearned": encoded.unlearned}
+        places = {"cut_rows": encoded.cut, "dropped_rows": encoded.dropped, "faults": encoded.faults}
+        self.counts.add(Counts(**lost, **places, skipped=encoded.skipped))  # type: ignore[arg-type]
+        self.add_notes(encoded.notes)
+        if encoded.tokens:
+            trained = np.concatenate(encoded.trained) if encoded.trained else None
+            self.add(np.concatenate(encoded.tokens), encoded.ends, trained)
+
     def add_notes(self, notes: Iterable[dict[str, Any]]) -> None:
         lines = [f"{json.dumps(note)}\n".encode() for note in notes]
         self._arrays["note_ends"].add(np.cumsum([len(line) for line in lines]) + self._arrays["notes"].length)
@@ -127,13 +139,7 @@ class CorpusWriter:
             "shard_length": SHARD_LENGTH,
             "arrays": {name: [array.dtype.str, array.length] for name, array in self._arrays.items()},
             "counts": redacted(asdict(self.counts)),  # they name files
-            "fingerprint": hashlib.sha256(
-                b"".join(
-                    array.digest.digest()
-                    for name, array in self._arrays.items()
-                    if array.length or name not in _OF_NOTES
-                )
-            ).hexdigest(),
+            "fingerprint": _fingerprint({name: (array.length, array.digest) for name, array in self._arrays.items()}),
         }
         write_checked(Location(str(self._folder)) / _DESCRIPTION, described)
 
@@ -144,3 +150,38 @@ def cached_corpus(cache: Cache, digest: str, token_type: DTypeLike, fill: Callab
         writer.close()
 
     return cache.entry("tokens", digest, write)
+
+
+def joined_corpus(cache: Cache, entries: Sequence[str]) -> str:
+    """One that reads as if their files had been tokenized together."""
+
+    def write(draft: Path) -> None:
+        pieces, counts, digests = [(entry, _description_of(entry)) for entry in entries], Counts(), {}
+        for _, described in pieces:
+            counts.add(Counts(**described.pop("counts")))
+        for name, array in _arrays_of(pieces).items():
+            digests[name] = len(array), hashlib.sha256()
+            for start in range(0, len(array), _HASHED_AT_ONCE):
+                digests[name][1].update(array.read(start, start + _HASHED_AT_ONCE).data)
+        listed = [(name_of(entry), described) for entry, described in pieces]
+        index = {"format": FORMAT, "pieces": listed, "counts": asdict(counts), "fingerprint": _fingerprint(digests)}
+        write_checked(Location(str(draft)) / _DESCRIPTION, index)
+
+    return cache.entry("tokens", digest_of(list(map(name_of, entries))), write) if entries[1:] else entries[0]
+
+
+def _description_of(entry: str) -> dict[str, Any]:
+    if (described := read_checked(Location(str(local_file(entry, _DESCRIPTION))))) is None:
+        raise condemn(entry, _DESCRIPTION)
+    return described
+
+
+def _arrays_of(pieces: Sequence[tuple[str, dict[str, Any]]]) -> dict[str, Concatenation]:
+    parts = {name: [Sharded(entry, name, described) for entry, described in pieces] for name in _ARRAYS}
+    return {name: Concatenation(own, parts.get(_PLACES_IN.get(name, ""))) for name, own in parts.items()}
+
+
+def _fingerprint(arrays: dict[str, tuple[int, Any]]) -> str:
+    """From each array's length and SHA-256."""
+    digests = (digest.digest() for name, (length, digest) in arrays.items() if length or name not in _OF_NOTES)
+    return hashlib.sha256(b"".join(digests)).hexdigest()

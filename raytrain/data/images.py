@@ -1,6 +1,5 @@
 """Decoding an image, changing it at random, and the model's own preprocessing."""
 
-import io
 import json
 import math
 import random
@@ -9,7 +8,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 from torch import Tensor
 
@@ -17,22 +15,17 @@ from raytrain.core.errors import InputError
 from raytrain.core.hub import import_extra
 from raytrain.core.text import first_line
 from raytrain.data.reading.rows import BadRow
+from raytrain.portable.images import upright_rgb
 
 Change = Callable[[Image.Image], Image.Image]
 
 
 def decoded(content: bytes) -> Image.Image:
-    """Upright and in RGB. Pillow would clip 16 bits, and not scale them."""
     try:
-        image = Image.open(io.BytesIO(content))
-        image.load()
-        image = ImageOps.exif_transpose(image)  # type: ignore[assignment]
+        return upright_rgb(content)
     except Exception as error:  # each format has its own kinds
         reason = "Pillow knows no such format" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
         raise BadRow(f"this image cannot be read: {reason.rstrip('.')}.") from None
-    if image.mode.startswith("I;16"):
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
-    return (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
 
 
 def random_resized_crop(image: Image.Image) -> Image.Image:

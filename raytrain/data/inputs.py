@@ -3,7 +3,8 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import combinations
 
 from raytrain.config.loader import blaming, refusal
@@ -16,11 +17,12 @@ from raytrain.data.cache import Cache
 from raytrain.data.corpus import FORMAT
 from raytrain.data.reading.finding import size_of, training_files, validation_files
 from raytrain.data.reading.streams import Stream
-from raytrain.storage.digests import Snapshot, digest_of
+from raytrain.storage.digests import Hashing, Snapshot, digest_of
 from raytrain.storage.location import Location
 
 _EMPTY = hashlib.sha256().hexdigest()
 _SLIGHT_SHARE = 0.01
+_FILES_THAT_STAY_APART, _SMALL_FILE_BYTES = 256, 4 << 20
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,32 @@ class Input:
     """That of the experiment which names it."""
     part: MixPart
     files: Sequence[Location]
-    digests: Sequence[str]
-    content: str
-    """A digest of the files and of how they are read."""
+    reading: tuple[object, ...]
+    """The settings that decide what is read from them."""
     snapshot: Snapshot
+
+    @property
+    def digests(self) -> list[str]:
+        return [self.snapshot.digests[file] for file in self.files]
+
+    @property
+    def content(self) -> str:
+        """A digest of the files and of how they are read."""
+        return digest_of(FORMAT, self.digests, [Stream(file).ending for file in self.files], self.reading)
+
+    def pieces(self) -> list["Input"]:
+        """Each is cached by itself. Of very many files, small neighbours share one.
+
+        Their content decides where a piece ends, so that a file which is added changes no other piece.
+        """
+        files_in_each, groups = 1 << (len(self.files) // _FILES_THAT_STAY_APART).bit_length(), [list[Location]()]
+        for file, digest in zip(self.files, self.digests, strict=True):
+            if files_in_each > 1 and size_of(file) >= _SMALL_FILE_BYTES:
+                groups += [[file], []]
+            else:
+                groups[-1].append(file)
+                groups += [[]] * (int(digest, 16) % files_in_each == 0)
+        return [replace(self, files=files) for files in groups if files]
 
     @property
     def size(self) -> int:
@@ -49,46 +73,58 @@ class Input:
         self._refuse_if_changed()
 
     def _refuse_if_changed(self) -> None:
-        if file := self.snapshot.changed():
+        if file := self.snapshot.changed(self.files):
             raise InputError(f"{file} changed while it was being read. Run this again when nothing writes to it.")
 
 
 class Inputs:
     """Files are told apart by their content, so that no link to a validation file, or copy of it, is trained on."""
 
-    def __init__(self, experiment: Experiment, config: Sources, cache: Cache, *, validation_only: bool) -> None:
-        self._experiment, self._config, self._cache = experiment, config, cache
+    def __init__(
+        self, experiment: Experiment, config: Sources, cache: Cache, hashing: Hashing | None, *, validation_only: bool
+    ) -> None:
+        self._experiment, self._config, self._validation_only = experiment, config, validation_only
+        self._snapshot = partial(Snapshot, cache=cache.location, elsewhere=hashing)
         self.warnings: list[str] = []
-        validation = [self._validation(index, part) for index, part in enumerate(self._config.parts)]
+        self.validation = [self._validation(index, part) for index, part in enumerate(config.parts)]
         self._held_out = {
-            digest: file for one in validation if one for file, digest in zip(one.files, one.digests, strict=True)
+            digest: file for one in self.validation if one for file, digest in one.snapshot.digests.items()
         }
-        self.parts = [
-            (val if val and validation_only else self._training(index, part, val), val)
-            for index, (part, val) in enumerate(zip(self._config.parts, validation, strict=True))
-        ]
+
+    @cached_property
+    def parts(self) -> list[tuple[Input, Input | None]]:
         """For each source, its input for training and any for validation."""
-        if not validation_only:
-            self._check_parts_hold_out_alike()
+        parts = [
+            (val if val and self._validation_only else self._training(index, part, val), val)
+            for index, (part, val) in enumerate(zip(self._config.parts, self.validation, strict=True))
+        ]
+        if not self._validation_only:
+            self._check_parts_hold_out_alike(parts)
+        return parts
+
+    def without_validation_files(self, sizes: dict[Location, int]) -> dict[Location, int]:
+        """For files that are not to be read whole, as only those are that have a validation file's size."""
+        suspicious = set(map(size_of, self._held_out.values()))
+        digests = self._snapshot([file for file, size in sizes.items() if size in suspicious]).digests
+        return {file: size for file, size in sizes.items() if not self._is_held_out(digests.get(file, ""))}
 
     def _validation(self, index: int, part: MixPart) -> Input | None:
-        key = self._key(index, "val_split" if part.val_split else "val_path")
+        key = self._config.key_of(index, "val_split" if part.val_split else "val_path")
         with blaming(self._experiment, key):
-            files = validation_files(part, Location(self._experiment.storage).local)
-            snapshot = Snapshot(files, self._cache.location)
-            return self._input(key, part, dict(zip(files, snapshot.digests, strict=True)), snapshot) if files else None
+            in_place = getattr(self._config, "stream", False)
+            files = validation_files(part, Location(self._experiment.storage).local, in_place=in_place)
+            return self._input(key, part, files, self._snapshot(files)) if files else None
 
     def _training(self, index: int, part: MixPart, val: Input | None) -> Input:
-        key = self._key(index, "dataset" if part.dataset else "path")
+        key = self._config.key_of(index, "dataset" if part.dataset else "path")
         with blaming(self._experiment, key):
             files = training_files(part, Location(self._experiment.storage).local)
-            snapshot = Snapshot(files, self._cache.location)
-            found = dict(zip(files, snapshot.digests, strict=True))
+            found = (snapshot := self._snapshot(files)).digests
             if val and len(val.files) == len(files) and all(map(_is_same_file, files, val.files)):
                 self.warnings.append(
                     f"{val.key} names the very files of {key}, so val/loss is that of the training data."
                 )
-                return self._input(key, part, found, snapshot)
+                return self._input(key, part, files, snapshot)
             twins = {file: self._held_out[digest] for file, digest in found.items() if self._is_held_out(digest)}
             if len(twins) == len(found):
                 raise InputError(
@@ -97,14 +133,14 @@ class Inputs:
                 )
         if copies := [pair for pair in twins.items() if not _is_same_file(*pair)]:
             self.warnings.append(f"Left {counted(len(copies), 'file')} out of training: {_as_validation(*copies[0])}.")
-        return self._input(key, part, {file: digest for file, digest in found.items() if file not in twins}, snapshot)
+        return self._input(key, part, [file for file in files if file not in twins], snapshot)
 
     def _is_held_out(self, digest: str) -> bool:
         return digest in self._held_out and digest != _EMPTY
 
-    def _check_parts_hold_out_alike(self) -> None:
+    def _check_parts_hold_out_alike(self, parts: list[tuple[Input, Input | None]]) -> None:
         """Two parts of a mix that share a file would each train on what the other holds out of it."""
-        for (one, its_val), (other, others_val) in combinations(self.parts if self._config.val_fraction else [], 2):
+        for (one, its_val), (other, others_val) in combinations(parts if self._config.val_fraction else [], 2):
             splits_alike = one.digests == other.digests and not its_val and not others_val
             if (its_val and others_val) or splits_alike or one.part.columns != other.part.columns:
                 continue
@@ -115,13 +151,9 @@ class Inputs:
                 )
                 raise refusal(self._experiment, Conflict((other.key,), message))
 
-    def _input(self, key: str, part: MixPart, found: dict[Location, str], snapshot: Snapshot) -> Input:
-        digests, endings = list(found.values()), [Stream(file).ending for file in found]
-        reading = [self._config.type, self._config.on_bad_row, part.format, part.encoding, part.columns]
-        return Input(key, part, list(found), digests, digest_of(FORMAT, digests, endings, reading), snapshot)
-
-    def _key(self, index: int, name: str) -> str:
-        return f"data.mix.{index}.{name}" if self._config.mix else f"data.{name}"
+    def _input(self, key: str, part: MixPart, files: list[Location], snapshot: Snapshot) -> Input:
+        reading = (self._config.type, self._config.on_bad_row, part.format, part.encoding, part.columns)
+        return Input(key, part, files, reading, snapshot)
 
 
 def _shared_file(one: Input, other: Input) -> Location | None:

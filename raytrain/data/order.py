@@ -44,6 +44,10 @@ class Mixture:
         draws = [(part, draw) for part, quota in enumerate(self._quotas) for draw in range(quota)]
         self._pattern = sorted(draws, key=lambda one: (one[1] + 0.5) / self._quotas[one[0]])
 
+    def draws_before(self, position: int, part: int) -> int:
+        rounds, place = divmod(position, len(self._pattern))
+        return rounds * self._quotas[part] + sum(drawn == part for drawn, _ in self._pattern[:place])
+
     def __getitem__(self, position: int) -> tuple[int, int]:
         rounds, place = divmod(position, len(self._pattern))
         part, draw = self._pattern[place]

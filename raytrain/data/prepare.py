@@ -10,6 +10,7 @@ from raytrain.config.schema.experiment import Experiment
 from raytrain.core.errors import RaytrainError, TransientError, user_traceback
 from raytrain.data.batches import Batches
 from raytrain.data.cache import is_sound
+from raytrain.data.corpus import corpora_of
 from raytrain.data.samples import SampleSource
 from raytrain.data.sources import kind_of
 from raytrain.data.text.tokenizers import Tokenizer
@@ -40,6 +41,7 @@ def with_sizes(experiment: Experiment, data: DataSummary, source: SampleSource) 
         val_samples=batches.val_samples,
         tokens_per_sample=mean,
         longest_sample=longest,
+        is_stream=batches.is_stream,
     )
 
 
@@ -66,7 +68,8 @@ def check_unchanged(experiment: Experiment, data: DataSummary) -> None:
 def renew(experiment: Experiment, data: DataSummary) -> None:
     """Make sure that workers which start now get the data that was prepared. A damaged cache is rebuilt for that."""
     check_unchanged(experiment, data)
-    if all(is_sound(entry) for part in data.parts for entry in (part.train, part.val) if entry):
+    is_listed = all(is_sound(entry) for part in data.parts for entry in (part.train, part.val) if entry)
+    if is_listed and all(is_sound(entry) for corpus in corpora_of(data.parts) for entry in corpus.entries):
         return
     again = kind_of(experiment).tokenize(Means(), None, for_encoder_decoder=data.for_encoder_decoder)
     if (again.parts, again.fingerprint) != (data.parts, data.fingerprint):

@@ -9,7 +9,7 @@ from raytrain.config.plan import DataSummary
 from raytrain.config.schema.experiment import Experiment
 from raytrain.core.usercode import working_in
 from raytrain.data.batches import Batches
-from raytrain.data.corpus import corpora_of
+from raytrain.data.corpus import Corpus, corpora_of
 from raytrain.data.kinds.base import Span
 from raytrain.data.sources import kind_of
 
@@ -32,7 +32,7 @@ class Preview:
 
 
 def counts_of(data: DataSummary) -> dict[str, Any]:
-    counts = [asdict(corpus.counts) for corpus in corpora_of(data.parts)]
+    counts = [asdict(corpus.counts) for corpus in _corpora(data)]
     totals = {
         key: sum(one[key] for one in counts)
         for key in ("documents", "tokens", "trained_tokens", "cut", "dropped", "unlearned", "skipped")
@@ -41,7 +41,7 @@ def counts_of(data: DataSummary) -> dict[str, Any]:
     return (
         totals
         | {key: getattr(data, key) for key in ("train_samples", "val_samples", "vocab_size", "tokenizer")}
-        | {"labels": data.head.get("labels")}
+        | {"labels": data.head.get("labels"), **({"train_samples": None} if data.is_stream else {})}
     )
 
 
@@ -51,8 +51,13 @@ def preview(experiment: Experiment, data: DataSummary, count: int) -> Preview:
         source = kind.open(data)
         places = (divmod(position, size) for position in range(count))
         samples = kind.spans((Batches(source, experiment, row, size).train(step + 1) for step, row in places), data)
-    lengths = [corpus.lengths() for corpus in corpora_of(data.parts) if data.vocab_size]
+    lengths = [corpus.lengths() for corpus in _corpora(data) if data.vocab_size]
     return Preview(samples, _histogram(np.concatenate(lengths)) if lengths else [])
+
+
+def _corpora(data: DataSummary) -> list[Corpus]:
+    """Those that hold whole sources of text or images."""
+    return corpora_of(part for part in data.parts if not part.stream and (data.vocab_size or data.head))
 
 
 def _histogram(lengths: Any) -> list[Bin]:

@@ -9,7 +9,11 @@ which looks at a few samples, downloads nothing, and no first step waits for who
 
 import hashlib
 import zlib
+from bisect import bisect_right
 from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +24,8 @@ from raytrain.data.cache import condemn, is_at_hand, local_file, read_spans
 
 _BLOCK_LENGTH = 4096
 _CRC = np.dtype("<u4")
+_MOST_MAPPED = 512
+"""Each map holds a file descriptor."""
 _ROUND_TRIPS_BYTES = 8 << 20
 """What could be downloaded while a read in place waits for the store's answers."""
 
@@ -33,7 +39,7 @@ class Sharded:
     def __init__(self, entry: str, name: str, described: dict[str, Any]) -> None:
         self._entry, self._name, self._shard_length = entry, name, described["shard_length"]
         self._dtype, self._length = described["arrays"][name]
-        self._shards: dict[int, _Blocks] = {}
+        self._opened: set[int] = set()
         self._spent: Counter[int] = Counter()
 
     def __len__(self) -> int:
@@ -54,11 +60,12 @@ class Sharded:
         return values[start - skipped : stop - skipped]
 
     def _blocks(self, number: int, blocks: range) -> _Blocks:
-        if number not in self._shards and not is_at_hand(self._entry, _file_name(self._name, number)):
+        if number not in self._opened and not is_at_hand(self._entry, _file_name(self._name, number)):
             size = np.dtype(self._dtype).itemsize
             self._spent[number] += _ROUND_TRIPS_BYTES + len(blocks) * _BLOCK_LENGTH * size
             if self._spent[number] < self._length_of(number) * size:
                 return self._in_place(number, blocks)
+        self._opened.add(number)
         values, crcs = self._shard(number)
         return values[blocks.start * _BLOCK_LENGTH : blocks.stop * _BLOCK_LENGTH], crcs[blocks.start : blocks.stop]
 
@@ -77,16 +84,34 @@ class Sharded:
     def _length_of(self, number: int) -> int:
         return min(self._shard_length, self._length - number * self._shard_length)
 
+    @lru_cache(_MOST_MAPPED)  # noqa: B019 - the limit is for the whole process
     def _shard(self, number: int) -> _Blocks:
-        if number not in self._shards:
-            file, length = local_file(self._entry, _file_name(self._name, number)), self._length_of(number)
-            try:
-                mapped = np.memmap(file, np.uint8, "r")
-                values = np.frombuffer(mapped, self._dtype, length)
-                self._shards[number] = values, np.frombuffer(mapped, _CRC, _block_count(length), values.nbytes)
-            except (FileNotFoundError, ValueError):  # the second if it is too short
-                raise condemn(self._entry, file.name) from None
-        return self._shards[number]
+        file, length = local_file(self._entry, _file_name(self._name, number)), self._length_of(number)
+        try:
+            mapped = np.memmap(file, np.uint8, "r")
+            values = np.frombuffer(mapped, self._dtype, length)
+            return values, np.frombuffer(mapped, _CRC, _block_count(length), values.nbytes)
+        except (FileNotFoundError, ValueError):  # the second if it is too short
+            raise condemn(self._entry, file.name) from None
+
+
+class Concatenation:
+    def __init__(self, parts: Sequence[Sharded], places_in: Sequence[Sharded] | None) -> None:
+        """If each part's values are places in another array, they are counted from the start of the first of those."""
+        self._parts, self._starts = parts, list(accumulate(map(len, parts), initial=0))
+        self._offsets = list(accumulate(map(len, places_in), initial=0)) if places_in else []
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        stop, found = len(self) if stop is None else min(stop, len(self)), []
+        while start < stop:
+            number = bisect_right(self._starts, start) - 1
+            values = self._parts[number].read(start - self._starts[number], stop - self._starts[number])
+            found.append(values + self._offsets[number] if self._offsets else values)
+            start += len(values)
+        return found[0] if len(found) == 1 else np.concatenate(found or [np.zeros(0, np.int64)])
 
 
 class ShardWriter:

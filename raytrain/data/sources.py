@@ -26,6 +26,7 @@ from raytrain.data.kinds.preference import PreferenceKind
 from raytrain.data.kinds.prompts import PromptKind
 from raytrain.data.kinds.synthetic import SyntheticKind
 from raytrain.data.kinds.text import TextKind, TokenKind
+from raytrain.data.kinds.text_stream import TextStreamKind
 from raytrain.data.kinds.user import UserKind
 from raytrain.data.samples import SampleSource
 
@@ -44,7 +45,10 @@ _KINDS: dict[type[Loading], type[DataKind[Any]]] = {
 
 
 def kind_of(experiment: Experiment) -> DataKind[Any]:
-    return _KINDS[type(experiment.data)](experiment, experiment.data)
+    data = experiment.data
+    if isinstance(data, TextData) and data.stream:
+        return TextStreamKind(experiment, data)
+    return _KINDS[type(data)](experiment, data)
 
 
 def open_source(experiment: Experiment, prepared: DataSummary) -> SampleSource:

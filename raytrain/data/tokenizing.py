@@ -1,9 +1,11 @@
 """Filling the token cache from a `data` section's files."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +19,18 @@ from raytrain.config.schema.model import FromHub, HuggingFace
 from raytrain.core.errors import InputError
 from raytrain.core.hub import Repository
 from raytrain.data.cache import Cache, local_folder
-from raytrain.data.corpus import Corpus, CorpusWriter, cached_corpus
+from raytrain.data.corpus import Corpus, CorpusWriter, Counts, cached_corpus, joined_corpus
 from raytrain.data.inputs import Input, Inputs
 from raytrain.data.reading.documents import Reader
+from raytrain.data.reading.finding import size_of
+from raytrain.data.reading.spans import splittable_format
 from raytrain.data.reading.streams import Stream
 from raytrain.data.reading.token_files import copy_tokens
+from raytrain.data.tasks import Map, Rows, Task, Tokenize, digests_in
 from raytrain.data.text import making
-from raytrain.data.text.encoding import Encode, Map, in_chunks
+from raytrain.data.text.encoding import Encode, Encoded
 from raytrain.data.text.tokenizers import (
     PLAIN,
-    FastTokenizer,
     PlainTokenizer,
     Tokenizer,
     TokenizerFiles,
@@ -37,7 +41,7 @@ from raytrain.data.text.tokenizers import (
 from raytrain.storage.digests import digest_of
 from raytrain.storage.location import Location
 
-_CLUSTER_PAYS_FROM_BYTES = 256_000_000
+_CLUSTER_PAYS_FROM_BYTES, _BYTES_IN_A_TASK, _MOST_TASKS_FOR_DIGESTS = 256_000_000, 16 << 20, 256
 BPE_SIZE, _BPE_LEARNS_FROM_CHARACTERS = 8192, 200_000_000
 
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
@@ -49,10 +53,10 @@ class Means:
     """What the caller lends to the work."""
 
     progress: Progress = lambda _task, _total: nullcontext(lambda _done: None)
-    cluster_map: Callable[[], Map] | None = None
+    cluster_map: Callable[..., Map] | None = None
+    """Opens a cluster. With `on_gpus`, each task gets a GPU if there are any."""
 
 
-Rows = Callable[[Reader], Iterator[Any]]
 Texts = Callable[[Reader], Iterator[str]]
 
 
@@ -61,12 +65,12 @@ class Tokenizing:
         self, experiment: Experiment, config: Files, means: Means, *, for_encoder_decoder: bool, validation_only: bool
     ) -> None:
         self._experiment, self._config, self._means = experiment, config, means
-        self.for_encoder_decoder = for_encoder_decoder
+        self.for_encoder_decoder, self.validation_only = for_encoder_decoder, validation_only
         self._cache = Cache(Location(experiment.storage))
-        self.inputs = Inputs(experiment, config, self._cache, validation_only=validation_only)
         self.tokenizer_name, self._revision, model = config.tokenizer, None, experiment.model
         if config.tokenizer == "auto" and isinstance(model, FromHub) and (source := getattr(model, "pretrained", None)):
             self.tokenizer_name, self._revision = source, model.revision
+        self.inputs = Inputs(experiment, config, self._cache, self._digests_of, validation_only=validation_only)
 
     def tokenizer(self, texts: Texts, alphabet: str = "") -> Tokenizer:
         """A new one is fitted to the `texts`. A new `char` tokenizer also knows the `alphabet`."""
@@ -106,16 +110,34 @@ class Tokenizing:
         return cached_corpus(self._cache, digest, token_type, partial(self._copy, one, dtype))
 
     def encoded(self, one: Input, tokenizer: Tokenizer, rows: Rows, encode: Encode) -> str:
-        """The cache's entry for files whose `rows` are to be encoded."""
-        digest, fill = digest_of(one.content, vars(encode)), partial(self._encode, one, rows, encode, tokenizer)
-        id_type = np.min_scalar_type(tokenizer.vocab_size - 1)
-        entry = cached_corpus(self._cache, digest, id_type, fill)
-        # An entry is found by its content, so the rows that it names may be those of a file since renamed.
-        counts, names = Corpus(entry).counts, [Path(str(file)).name for file in one.files]
-        places = (*counts.cut_rows, *counts.dropped_rows, *counts.faults)
-        if all(any(f"/{name}" in place for name in names) for place in places):
-            return entry
-        return cached_corpus(self._cache, digest_of(digest, names), id_type, fill)
+        """The cache's entry for files whose `rows` are to be encoded. Only pieces that it lacks are read."""
+        pieces, encoder = one.pieces(), digest_of(vars(encode))
+        digests = [self._digest_of(piece, encoder) for piece in pieces]
+        lacking = {key: piece for key, piece in zip(digests, pieces, strict=True) if not self._cache.has("tokens", key)}
+        size = sum(piece.size for piece in lacking.values())
+        cluster = self._cluster_for(size) if lacking else None
+        tasks = {key: _split_up(piece) if cluster else [Task(piece.files)] for key, piece in lacking.items()}
+        mapping: Map = cluster or (lambda function, items: map(function, items))
+        job = Tokenize(one.part, self._config.on_bad_row == "skip", rows, encode)
+        results = mapping(job, [task for own in tasks.values() for task in own])
+        with self._means.progress("tokenizing", size) if lacking else nullcontext() as on_read:
+            for key, piece in lacking.items():
+                own = islice(results, len(tasks[key]))
+                cached_corpus(self._cache, key, token_type(tokenizer), partial(_fill, piece, own, on_read))
+                deque(own, 0)  # another process may have made it meanwhile
+        entry = joined_corpus(self._cache, [(self._cache.location / "tokens" / key).uri for key in digests])
+        _check_has_tokens(Corpus(entry).counts, one.files, self._config.seq_len)
+        return entry
+
+    def _digest_of(self, piece: Input, encoder: str) -> str:
+        """An entry is found by its content, so the rows that it names may be those of a file since renamed."""
+        digest = digest_of(piece.content, encoder)
+        if not self._cache.has("tokens", digest):
+            return digest
+        counts = Corpus((self._cache.location / "tokens" / digest).uri).counts
+        names, places = [Path(str(file)).name for file in piece.files], counts.cut_rows + counts.dropped_rows
+        is_current = all(any(f"/{name}" in place for name in names) for place in places + counts.faults)
+        return digest if is_current else digest_of(digest, names)
 
     def _fitted(self, kind: str, texts: Texts, alphabet: str) -> Tokenizer:
         """An alphabet must hold the validation text too, where a BPE can encode any."""
@@ -150,48 +172,60 @@ class Tokenizing:
         with one.unchanged(), self._means.progress("reading tokens", one.size) as on_read:
             copy_tokens(one.files, dtype, writer, on_read)
 
-    def _encode(self, one: Input, rows: Rows, encode: Encode, tokenizer: Tokenizer, writer: CorpusWriter) -> None:
-        counts, mapping = writer.counts, self._map_for(one, tokenizer)
-        with one.unchanged(), self._means.progress("tokenizing", one.size) as on_read:
-            reader = self._reader(one, on_read)
-            for encoded in mapping(encode, in_chunks(rows(reader))):
-                if encoded.refusal:
-                    raise InputError(encoded.refusal)
-                for where, fault in encoded.bad_rows:
-                    reader.pass_over(where, fault)
-                counts.add_lost(encoded.cut, encoded.dropped, encoded.unlearned)
-                writer.add_notes(encoded.notes)
-                if encoded.tokens:
-                    writer.add(
-                        np.concatenate(encoded.tokens),
-                        encoded.ends,
-                        np.concatenate(encoded.trained) if encoded.trained else None,
-                    )
-        counts.skipped, counts.faults = reader.skipped, reader.faults
-        if counts.tokens:
-            return
-        if counts.dropped:
-            raise InputError(
-                f"no answer begins within data.seq_len ({self._config.seq_len}), so nothing would be learned. "
-                f"Raise it, or shorten the rows. The first is {counts.dropped_rows[0]}."
-            )
-        if counts.unlearned:
-            raise InputError("every row is marked as not to be learned, so nothing would be. Check their weights.")
-        if counts.skipped:
-            raise InputError(f"every row is bad. The first is {counts.faults[0]}")
-        raise InputError(
-            f"{one.files[0] if len(one.files) == 1 else 'every file'} is empty. Name files that hold text."
-        )
-
-    def _map_for(self, one: Input, tokenizer: Tokenizer) -> Map:
+    def _cluster_for(self, size: int) -> Map | None:
         place = self._config.prepare_on
-        pays = isinstance(tokenizer, FastTokenizer) and one.size >= _CLUSTER_PAYS_FROM_BYTES
-        if self._means.cluster_map and (place == "cluster" or (place == "auto" and pays)):
-            return self._means.cluster_map()
-        return lambda encode, chunks: map(encode, chunks)
+        pays = self.tokenizer_name not in ("auto", "byte", "char") and size >= _CLUSTER_PAYS_FROM_BYTES
+        is_wanted = place == "cluster" or (place == "auto" and pays and self._config.type != "tokens")
+        return self._means.cluster_map() if self._means.cluster_map and is_wanted else None
+
+    def _digests_of(self, files: Sequence[Location]) -> dict[Location, str]:
+        if not (cluster := self._cluster_for(sum(map(size_of, files)))):
+            return {}
+        each = len(files) // _MOST_TASKS_FOR_DIGESTS + 1
+        tasks = [Task(files[start : start + each]) for start in range(0, len(files), each)]
+        return {file: digest for own in cluster(digests_in, tasks) for some in own for file, digest in some.items()}
 
     def _reader(self, one: Input, on_read: Callable[[int], None]) -> Reader:
         return Reader(one.files, one.part, self._config.on_bad_row == "skip", on_read)
+
+
+def token_type(tokenizer: Tokenizer) -> np.dtype[Any]:
+    return np.min_scalar_type(tokenizer.vocab_size - 1)
+
+
+def _split_up(piece: Input) -> list[Task]:
+    """Plain text stays whole, since where it is cut follows from all that precedes."""
+    if piece.files[1:] or splittable_format(piece.files[0], piece.part) in (None, "text"):
+        return [Task(piece.files)]
+    starts = range(0, max(piece.size, 1), _BYTES_IN_A_TASK)
+    return [Task(piece.files, range(start, start + _BYTES_IN_A_TASK)) for start in starts]
+
+
+def _fill(piece: Input, tasks: Iterable[Iterable[Encoded]], on_read: Any, writer: CorpusWriter) -> None:
+    lines = 0
+    with piece.unchanged():
+        for result in chain.from_iterable(tasks):
+            encoded = result.renumbered(piece.files[0], lines) if lines else result
+            if encoded.refusal:
+                raise InputError(encoded.refusal)
+            writer.add_encoded(encoded)
+            on_read(encoded.bytes_read)
+            lines += encoded.lines
+
+
+def _check_has_tokens(counts: Counts, files: Sequence[Location], seq_len: int) -> None:
+    if counts.tokens:
+        return
+    if counts.dropped:
+        raise InputError(
+            f"no answer begins within data.seq_len ({seq_len}), so nothing would be learned. "
+            f"Raise it, or shorten the rows. The first is {counts.dropped_rows[0]}."
+        )
+    if counts.unlearned:
+        raise InputError("every row is marked as not to be learned, so nothing would be. Check their weights.")
+    if counts.skipped:
+        raise InputError(f"every row is bad. The first is {counts.faults[0]}")
+    raise InputError(f"{files[0] if len(files) == 1 else 'every file'} is empty. Name files that hold text.")
 
 
 def _char_tokenizer(texts: Iterator[str], known: str) -> TokenizerFiles:

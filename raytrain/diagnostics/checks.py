@@ -4,6 +4,7 @@ import platform
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from raytrain.core.errors import InputError, RaytrainError, user_traceback
 from raytrain.core.hub import Repository
 from raytrain.core.text import counted, first_line, in_bytes
 from raytrain.data.prepare import prepare_data
-from raytrain.data.reading.finding import size_of, training_files, validation_files
+from raytrain.data.reading.finding import size_of, streamed_files, training_files, validation_files
 from raytrain.diagnostics.findings import Finding
 from raytrain.remote.bundle import raytrain_itself
 from raytrain.runs.trackers import check_tracking
@@ -135,7 +136,8 @@ def _data(experiment: Experiment, is_driver: bool) -> Iterator[str]:
         if data.is_user_code:
             yield f"{counted(prepare_data(experiment).train_samples, 'sample')}, and a first batch loads"
     if data.parts and is_driver:
-        finders = (training_files, validation_files)
+        streams = getattr(data, "stream", False)
+        finders = (streamed_files if streams else training_files, partial(validation_files, in_place=streams))
         files = [file for part in data.parts for find in finders for file in find(part, storage.local)]
         with files[0].open_reader() as first:
             first.read(1)

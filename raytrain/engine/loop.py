@@ -5,7 +5,7 @@ from contextlib import closing
 
 from raytrain.config.plan import Plan
 from raytrain.core.errors import UserFunctionError
-from raytrain.core.events import DriverLink, Started
+from raytrain.core.events import DriverLink, Spiked, Started
 from raytrain.engine.callbacks.compilation import CompileWatch
 from raytrain.engine.callbacks.early_stopping import EarlyStopping
 from raytrain.engine.callbacks.evaluation import Evaluation
@@ -18,9 +18,11 @@ from raytrain.engine.callbacks.step_metrics import (
     StepMetrics,
     SystemMetrics,
 )
+from raytrain.engine.callbacks.stragglers import StragglerWatch
 from raytrain.engine.checkpoints.resuming import model_to_resume, resume
 from raytrain.engine.checkpoints.saving import SaveOrStop, Saver
 from raytrain.engine.setup import set_up
+from raytrain.engine.spike_guard import LossSpikeError
 from raytrain.engine.train_state import TrainState
 from raytrain.runs.folder import RunFolder
 
@@ -38,19 +40,25 @@ def train(plan: Plan, run: RunFolder, link: DriverLink) -> TrainState:
     stateful = [*early_stopping, *user_callbacks(experiment)]
     saver, compiler = Saver(training, run, stateful), CompileWatch(training, run)
     profiling = [Profiling(experiment.profile, run)] if experiment.profile else []
-    meters = [StepMetrics(training), compiler, *profiling, SystemMetrics(), Evaluation()]
+    stragglers = StragglerWatch()
+    meters = [StepMetrics(training), stragglers, compiler, *profiling, SystemMetrics(), Evaluation()]
     publisher = PublishForDecision(training) if plan.scheduler_metric else PublishMetrics()
     callbacks = Callbacks([SaveOrStop(training, saver), *meters, *stateful, publisher, saver, PublishTime()])
 
     resume(training, run, stateful)
     training.link.send(Started(training.step))
     training.clock.start()
-    with compiler.watching(), closing(saver):
-        try:
-            _take_steps(training, callbacks)
-        except UserFunctionError:
-            saver.save_last_whole_step(training)
-            raise
+    if training.step not in plan.phase:  # the newest checkpoint was damaged, and the driver must plan for an older one
+        return training
+    try:
+        with compiler.watching(), closing(saver), closing(stragglers):
+            try:
+                _take_steps(training, callbacks)
+            except UserFunctionError:
+                saver.save_last_whole_step(training)
+                raise
+    except LossSpikeError as spike:
+        training.link.send(Spiked(*spike.args))
     return training
 
 

@@ -25,6 +25,7 @@ from raytrain.parallel.compiling import compile_model
 from raytrain.parallel.mesh import Mesh
 from raytrain.parallel.model import ParallelModel
 from raytrain.tensors import devices
+from raytrain.tensors.batch import Batch
 from raytrain.tensors.model_spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,8 @@ def set_up(plan: Plan, link: DriverLink, spec: ModelSpec) -> TrainState:
     batches = Batches(source, experiment, mesh.data.rank, mesh.data.size)
     if (batches.train_samples, batches.val_samples) != (plan.data.train_samples, plan.data.val_samples):
         raise InputError("data: this worker's dataset differs in length from the driver's. Give all the same files.")
+    if plan.data.is_stream and experiment.data.is_user_code:
+        _check_streams_are_alike(Batches(source, experiment).train(step=1), mesh)
     check_trainable(spec.module)
     check_model_loss(spec, plan, lambda: batches.train(step=1))
     spec = with_probe_tried(spec, must_be_causal=bool(experiment.data.sequence_length))
@@ -82,6 +85,15 @@ def set_up(plan: Plan, link: DriverLink, spec: ModelSpec) -> TrainState:
         link=replace(link, send=send_from_rank_0),
         last_step=plan.steps,
     )
+
+
+def _check_streams_are_alike(first: Batch, mesh: Mesh) -> None:
+    sums = [tensor.double().nan_to_num().sum().item() for tensor in first.tensors()]
+    if any(other != sums for other in mesh.world.gather(sums)):
+        raise InputError(
+            "data: the dataset gives each worker other samples. It must give all the same ones in the same order, "
+            "and raytrain deals them out: remove any sharding by rank, and any generator without a seed."
+        )
 
 
 def _may_go_padding_free(plan: Plan, model: ParallelModel) -> bool:

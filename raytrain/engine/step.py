@@ -21,6 +21,7 @@ from raytrain.engine.optim.loss_scale import LossScale
 from raytrain.engine.optim.schedules import build_schedule
 from raytrain.engine.optim.update import Updater
 from raytrain.engine.shadow_weights import AVERAGE, ShadowWeights
+from raytrain.engine.spike_guard import SpikeGuard
 from raytrain.parallel.dropout.draws import Draws
 from raytrain.parallel.executor import Score
 from raytrain.parallel.model import ParallelModel
@@ -59,6 +60,7 @@ class Stepper:
         self.loss_scale = LossScale() if plan.precision == "fp16" else None
         may_skip, checks_late = experiment.train.on_non_finite == "skip", devices.runs_ahead(model.mesh.device)
         self.guard = NonFiniteGuard(model, send, may_skip=may_skip, checks_late=checks_late)
+        self.spikes = SpikeGuard(experiment.train) if experiment.train.on_spike == "rollback" else None
         self.buckets = Buckets(experiment.performance.length_buckets, model.spec.description.get("max_length"))
         self._average = ShadowWeights(model, AVERAGE) if experiment.train.ema else None
         weights = (weight.parameter for weight in model.weights.values())
@@ -75,6 +77,8 @@ class Stepper:
         return replace(result, lr=lr, tokens=batch.unpadded_tokens or own_tokens * self._model.mesh.data.size)
 
     def update_weights(self, step: int, result: StepResult) -> None:
+        if self.spikes:
+            self.spikes.check(step, float(result.accumulator.loss))
         if self.guard.admits(step, result.accumulator.loss, result.grad_norm, self.loss_scale):
             limit = self._plan.experiment.train.max_grad_norm
             clipping = (limit / (result.grad_norm + 1e-6)).clamp(max=1) if limit else 1

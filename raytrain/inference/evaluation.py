@@ -134,9 +134,9 @@ def _measure(
     objective = Objective.of_whole_model(experiment, trained.description, head, draws, device)
     eval_metrics, discarded = EvalMetrics(objective), EvalMetrics(objective)
 
-    def score(metrics: EvalMetrics, batch: Batch) -> None:
+    def score(metrics: EvalMetrics, batch: Batch, at_once: int | None = None) -> None:
         outputs = []
-        for microbatch in batch.split(size):
+        for microbatch in batch.split(at_once or batch.size):
             adapted = spec.adapt(microbatch)
             with running(device, precision, head, adapted), draws.running(adapted):
                 outputs.append(spec.module(*adapted.args, **adapted.kwargs))
@@ -152,7 +152,7 @@ def _measure(
         for number in range(batches.val_batches):
             batch = batches.val(number).to(device)  # this seeds the generators too
             seed_evaluation(experiment.seed, number, draws, device)
-            score(eval_metrics, batch)
+            score(eval_metrics, batch, size)
             on_done(1)
     return eval_metrics.compute(None)
 

@@ -82,6 +82,10 @@ class TrainedModel:
             getattr(self.tokenizer, "max_length", sys.maxsize),
         )
 
+    def with_tokenizer(self) -> "TrainedModel":
+        """For one that has travelled to another process without it."""
+        return replace(self, tokenizer=self.tokenizer or _tokenizer(self.run))
+
     def on_base(self, base: str | None) -> "TrainedModel":
         """With the frozen weights read from this id or folder, as after the run's own has moved."""
         if base is None:

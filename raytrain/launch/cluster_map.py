@@ -1,43 +1,85 @@
-"""A lazy, ordered `map` through Ray Data."""
+"""A lazy, ordered `map` through Ray Data. Results that come early wait on the driver's disk."""
 
 import logging
 import os
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import count
+from pathlib import Path
 from typing import Any
 
+import ray
 import ray.data
 
 from raytrain.core.errors import TransientError
 from raytrain.core.text import first_line
 from raytrain.planner.resources import Resources
 
-_ITEMS_FOR_EACH_CPU = 48
-_MOST_ITEMS, _MOST_ITEMS_ON_A_PRIVATE_CLUSTER = 2048, 96
-"""An item is about a megabyte, and a private cluster's object store is small."""
+_BLOCK_BYTES = 8 << 20
+"""A private cluster's object store is small."""
+_RESULT, _DONE, _UNSEEN = range(3)
 
 
-def map_on_cluster(resources: Resources, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-    """A window of the items at a time, so that memory is bounded. Only the driver need see the files behind them."""
+def map_on_cluster(
+    resources: Resources,
+    warn: Callable[[str], None],
+    function: Callable[[Any], Iterable[Any]],
+    tasks: Sequence[Any],
+    *,
+    on_gpus: bool,
+) -> Iterator[Iterable[Any]]:
+    """A task whose `files` are on the driver's disk alone is left to the driver."""
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    most = _MOST_ITEMS_ON_A_PRIVATE_CLUSTER if resources.private else _MOST_ITEMS
-    cpus = max(int(resources.total("CPU")), 1)
-    size, remaining = min(_ITEMS_FOR_EACH_CPU * cpus, most), iter(items)
-    while rows := [{"place": place, "item": pickle.dumps(item)} for place, item in enumerate(islice(remaining, size))]:
-        # Few tasks, since a CPU idles for a tenth of a second between two.
-        dataset = ray.data.from_items(rows, override_num_blocks=min(len(rows), cpus))
-        dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
-        try:
-            done = dataset.map(partial(_apply, function)).take_all()
-        except ray.exceptions.RayError as error:
-            raise TransientError(
-                f"Ray Data failed: {first_line(error)} data.prepare_on=driver does without it."
-            ) from None
-        yield from (pickle.loads(row["result"]) for row in sorted(done, key=lambda row: row["place"]))
+    items = [{"place": place, "task": pickle.dumps((task, _view_of(task)))} for place, task in enumerate(tasks)]
+    dataset = ray.data.from_items(items, override_num_blocks=len(items))
+    dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
+    dataset.context.target_max_block_size = _BLOCK_BYTES
+    apply = partial(_apply, function, has_idle_cpus=len(tasks) < resources.total("CPU"))
+    needs = {"num_gpus": 1, "max_calls": 0} if on_gpus and resources.total("GPU") else {}
+    rows = iter(dataset.map_batches(apply, batch_size=None, **needs).iter_rows())
+    ends: dict[int, dict[str, Any]] = {}
+    with tempfile.TemporaryDirectory(prefix="raytrain-") as folder:
+
+        def results_of(place: int) -> Iterator[Any]:
+            for number in count():
+                while not (file := Path(folder, f"{place}-{number}")).exists():
+                    if place in ends and ends[place]["kind"] == _UNSEEN:
+                        warn("Some of the cluster's nodes do not see the files, so the driver does their share.")
+                        yield from function(tasks[place])
+                    if place in ends and ends[place]["number"] == number:
+                        return
+                    if (row := _next_of(rows))["kind"] == _RESULT:
+                        Path(folder, f"{row['place']}-{row['number']}").write_bytes(row["result"])
+                    else:
+                        ends[row["place"]] = row
+                yield pickle.loads(file.read_bytes())
+                file.unlink()
+
+        yield from map(results_of, range(len(tasks)))
 
 
-def _apply(function: Callable[[Any], Any], row: dict[str, Any]) -> dict[str, Any]:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a task has one CPU
-    return {"place": row["place"], "result": pickle.dumps(function(pickle.loads(row["item"])))}
+def _next_of(rows: Iterator[dict[str, Any]]) -> dict[str, Any]:
+    try:
+        return next(rows)
+    except ray.exceptions.RayError as error:
+        reason = first_line(getattr(error, "cause", None) or error)
+        raise TransientError(f"Ray Data failed: {reason} Run this again, or have the driver do the work.") from None
+
+
+def _view_of(task: Any) -> list[tuple[int, int] | None]:
+    """Equal on two machines that share the files."""
+    found = (file.local.stat() if file.local.is_file() else None for file in task.files if file.local)
+    return [status and (status.st_size, status.st_mtime_ns) for status in found]
+
+
+def _apply(function: Callable[[Any], Iterable[Any]], batch: Any, *, has_idle_cpus: bool) -> Iterator[dict[str, Any]]:
+    os.environ["TOKENIZERS_PARALLELISM"] = str(has_idle_cpus).lower()
+    for place, pickled in zip(batch["place"], batch["task"], strict=True):
+        (task, view), number = pickle.loads(pickled), 0
+        is_seen = _view_of(task) == view
+        for result in function(task) if is_seen else ():
+            yield {"place": [place], "number": [number], "kind": [_RESULT], "result": [pickle.dumps(result)]}
+            number += 1
+        yield {"place": [place], "number": [number], "kind": [_DONE if is_seen else _UNSEEN], "result": [b"."]}

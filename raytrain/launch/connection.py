@@ -2,6 +2,8 @@
 
 import logging
 import os
+import platform
+import re
 import shutil
 import signal
 import site
@@ -108,6 +110,12 @@ def attached_to(address: str) -> Iterator[None]:
                 _check_reachable(address)
                 _connect(address)
             except Exception as error:
+                if found := re.search(r"Version mismatch.*?Ray: (\S+)\s+Python: (\S+)", str(error), re.DOTALL):
+                    raise RaytrainError(
+                        f"The cluster at {address} has Ray {found[1]} on Python {found[2]}, and this process "
+                        f"Ray {ray.__version__} on Python {platform.python_version()}. Make them equal, as with "
+                        f"`pip install ray=={found[1]}`, or send a job with --address, for which they may differ."
+                    ) from None
                 raise RaytrainError(
                     f"Cannot attach to the Ray cluster at RAY_ADDRESS={address}: {error}\n"
                     "Check the address and RAY_AUTH_TOKEN, or unset RAY_ADDRESS to train on this machine."

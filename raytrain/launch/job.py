@@ -4,6 +4,7 @@ Ray's own restarts are off. They would repeat an error in the user's code, and c
 """
 
 import ipaddress
+import re
 import tempfile
 import uuid
 from concurrent.futures import Future, wait
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
+from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
 from ray.train.torch import TorchTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -24,7 +25,7 @@ from raytrain.launch import failures
 from raytrain.launch.env_vars import literal_env_vars
 from raytrain.launch.fitting import fitting
 from raytrain.launch.mailbox import Mailbox, Stall
-from raytrain.launch.ray_private import lean_trainer, reporting_callback
+from raytrain.launch.ray_private import RESULT_FILE, lean_trainer, reporting_callback
 from raytrain.launch.rendezvous import Rendezvous
 from raytrain.launch.work import Work
 from raytrain.launch.worker import run_rank
@@ -37,7 +38,7 @@ _POLL_EVERY_S, _POLL_FOR_DECISIONS_EVERY_S = 0.25, 0.05
 class TrainJob:
     def __init__(self, work: Work, plan: Plan, run: RunFolder, *, local_scratch: Path | None) -> None:
         self._work, self._plan, self._run = work, plan, run
-        self._name = f"raytrain-{uuid.uuid4().hex[:12]}"
+        self._name = f"{re.sub(r'[^a-zA-Z0-9_]+', '-', str(run))[:60]}-{uuid.uuid4().hex[:12]}"
         self._local_scratch = local_scratch
         self._shared = run.location / ".ray"
 
@@ -46,6 +47,7 @@ class TrainJob:
             stack.callback(self._remove_shared)
             (self._shared / f"{self._name}.marker").write(b"")
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-", dir=self._local_scratch))
+            stack.callback(self._keep_rays_result, Path(folder, self._name))
             # On the driver's node, the one that the run cannot outlive anyway. Workers end when their mailbox does.
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
             mailbox = ray.remote(num_cpus=0, scheduling_strategy=here)(Mailbox).remote()
@@ -99,6 +101,7 @@ class TrainJob:
                 # Not the run's storage, which Ray would use without the run's credentials and retries. It holds no
                 # checkpoint of Ray's, so only the controller looks into it, and that is on this node.
                 storage_path=folder,
+                checkpoint_config=CheckpointConfig(num_to_keep=1),
                 failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
                 callbacks=[reporting_callback(mailbox)],
                 worker_runtime_env={"env_vars": literal_env_vars(variables)},
@@ -111,6 +114,12 @@ class TrainJob:
         if isinstance(error, WorkerGroupError):
             return failures.explain(error.worker_failures | reported, stalls, self._plan)
         return failures.explain_start(str(error), self._plan)
+
+    def _keep_rays_result(self, folder: Path) -> None:
+        """With Ray Train's note of the last report, `ray.train.Result.from_path` reads the run's folder."""
+        with suppress(OSError):
+            if (note := folder / RESULT_FILE).exists() and self._run.checkpoints.steps():
+                (self._run.location / RESULT_FILE).write(note.read_bytes())
 
     def _remove_shared(self) -> None:
         with suppress(OSError):

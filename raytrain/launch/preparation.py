@@ -13,11 +13,12 @@ from raytrain.core.quiet import environment, quiet_environment
 from raytrain.core.signals import StopRequest, stopping_on_signals
 from raytrain.core.usercode import working_in
 from raytrain.data.prepare import prepare_data
-from raytrain.data.text.encoding import Map
+from raytrain.data.tasks import Map
 from raytrain.data.tokenizing import Means
 from raytrain.launch.cluster import open_cluster
 from raytrain.launch.view import View
 from raytrain.models.pretrained import with_revision
+from raytrain.planner.resources import Resources
 from raytrain.planner.sequence_length import with_sequence_length
 from raytrain.runs.identity import identity_of
 from raytrain.runs.resumed import with_defaults_of_its_run
@@ -53,12 +54,16 @@ def means_to_prepare(view: View) -> Iterator[Means]:
     with ExitStack() as lifetime:
 
         @cache
-        def cluster_map() -> Map:
+        def connected() -> Resources:
             cluster = lifetime.enter_context(open_cluster(in_process=False))
             cluster.connect()
+            return cluster.resources
+
+        def cluster_map(*, on_gpus: bool = False) -> Map:
+            resources = connected()
             from raytrain.launch.cluster_map import map_on_cluster  # Ray reads its environment as it is imported
 
-            return partial(map_on_cluster, cluster.resources)
+            return partial(map_on_cluster, resources, cache(view.warn), on_gpus=on_gpus)
 
         yield Means(view.progress, cluster_map)
 

@@ -7,11 +7,16 @@ its environment as it is imported.
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from raytrain.core.secrets import is_credential_name
 
+SUPPORTED_VERSIONS = ("2.59", "2.60", "2.61")
 _ANSWERS_WITHIN_S = 20
+RESULT_FILE = "checkpoint_manager_snapshot.json"
+"""Ray Train writes it only into its own folder. That cannot be the run's, whose checkpoints it would then delete."""
 
 
 def free_resources() -> dict[str, dict[str, float]]:
@@ -187,6 +192,27 @@ def tune_without_credentials() -> Iterator[None]:
 def set_trial_status(controller: Any, trial: Any, status: str) -> None:
     """Tune offers this to its schedulers, but under a private name. `pause_trial` needs a trial that has an actor."""
     controller._set_trial_status(trial, status)
+
+
+def weak_and_strong(pbt: Any, scores: dict[int, float]) -> tuple[list[int], list[int]]:
+    """As Tune's PBT ranks them. Its public way, `on_trial_result`, would go on to move Tune's own checkpoints."""
+
+    @dataclass(frozen=True)
+    class Member:
+        number: int
+        last_score: float
+
+        def is_finished(self) -> bool:
+            return False
+
+    pbt._trial_state = {member: member for member in map(Member, scores, scores.values())}
+    weak, strong = ([member.number for member in members] for members in pbt._quantiles())
+    return weak, strong
+
+
+def perturbed(pbt: Any, config: dict[str, Any]) -> dict[str, Any]:
+    """For the same reason."""
+    return pbt._get_new_config(None, SimpleNamespace(config=config))[0]
 
 
 def jobs_client(send: Callable[..., Any]) -> Any:

@@ -4,7 +4,8 @@ import signal
 import time
 from dataclasses import replace
 
-from raytrain.config.plan import Plan
+from raytrain.config.phases import phase_after
+from raytrain.config.plan import ALL_STEPS, Plan
 from raytrain.config.schema.base import seconds
 from raytrain.config.schema.experiment import Experiment
 from raytrain.core.errors import TransientError
@@ -17,6 +18,7 @@ from raytrain.core.events import (
     Placed,
     Profiled,
     Started,
+    Straggling,
     Table,
     WarningEvent,
     WholeBatch,
@@ -30,8 +32,8 @@ from raytrain.launch.cluster import Cluster
 from raytrain.launch.failures import NoPlace, WorkersLost
 from raytrain.launch.view import View
 from raytrain.planner.planning import make_plan
-from raytrain.planner.resources import most_workers
-from raytrain.runs.folder import RunFolder
+from raytrain.planner.resources import Resources, most_workers
+from raytrain.runs.folder import RunFolder, rollback_text, slow_worker_text
 from raytrain.runs.recorder import Recorder
 
 _LOOK_EVERY_S = 1.0
@@ -53,14 +55,17 @@ class Supervisor:
         """`stated` is what the plan was made from, with its `auto`s still open for another number of workers."""
         self._stated, self._plan, self._run, self._recorder = stated, plan, run, recorder
         self._cluster, self._view, self._stop = cluster, view, stop
+        self._settings, self._phase = stated, range(0) if stated.train.phases else ALL_STEPS
         self._nodes: set[str] = set()
         self._pause: str | None = None
         """Why the workers have been asked to save and end."""
         self._look_at = 0.0
         self._failures = 0
+        self._stragglers: set[int] = set()
 
     def train(self) -> None:
         while True:
+            self._enter_phase()
             self._fit_to_cluster()
             renew(self._plan.experiment, self._plan.data)
             self._recorder.begin_attempt(self._plan)
@@ -73,10 +78,24 @@ class Supervisor:
                 self._count_failure(lost)
             if self._is_preempted() and not most_workers(self._plan, self._cluster.free()):
                 raise Stopped(signal.SIGTERM, reason=PREEMPTED)
-            self._recorder.end_attempt(lost or self._pause or "")
+            rolled_back = rollback_text(rollback) if (rollback := self._recorder.rollback) else None
+            if rolled_back:
+                self._view.warn(rolled_back)
+            self._recorder.end_attempt(lost or rolled_back or self._pause or "Its settings change here.")
+
+    def _enter_phase(self) -> None:
+        start = self._plan.first_step - 1
+        if (
+            self._stated.train.phases
+            and (step := max(self._run.expected_checkpoints(), default=start)) not in self._phase
+        ):
+            self._settings, self._phase = phase_after(self._stated, step)
+            if self._settings != self._plan.experiment:
+                plan = self._plan_for(self._plan.degrees.workers, self._cluster.resources)
+                self._plan = replace(plan, workers=self._plan.workers)  # a trial keeps its share of the machine
 
     def _attempt(self) -> WorkersLost | None:
-        self._pause, plan = None, replace(self._plan, scheduler_metric=self._view.scheduler_metric)
+        self._pause, plan = None, replace(self._plan, phase=self._phase, scheduler_metric=self._view.scheduler_metric)
         try:
             self._cluster.launch(train, plan, self._run, DriverLink(self._handle, self._wants_stop))
         except WorkersLost as lost:
@@ -127,13 +146,13 @@ class Supervisor:
             time.sleep(_LOOK_EVERY_S)
         if count != self._plan.degrees.workers:
             self._view.note(f"Going on with {counted(count, 'worker')}.")
-            self._plan = self._plan_for(count)
+            self._plan = self._plan_for(count, self._cluster.free())
             self._view.planned(self._plan)
 
-    def _plan_for(self, workers: int) -> Plan:
+    def _plan_for(self, workers: int, resources: Resources) -> Plan:
         data, start, earlier = self._plan.data, self._plan.start, self._run.last_attempt()
         with working_in(self._stated.working_dir):
-            return make_plan(self._stated, data, self._cluster.free(), start=start, workers=workers, earlier=earlier)
+            return make_plan(self._settings, data, resources, start=start, workers=workers, earlier=earlier)
 
     def _handle(self, event: Event) -> None:
         self._recorder.handle(event)
@@ -158,6 +177,9 @@ class Supervisor:
                 self._view.note(
                     f"The model or its loss looks across samples, so each worker takes its {size:,} at once."
                 )
+            case Straggling(rank) if rank is not None and rank not in self._stragglers:
+                self._stragglers.add(rank)
+                self._view.warn(f"{slow_worker_text(self._run.info()['attempts'][-1]['slow_worker'])}.")
             case WarningEvent(text):
                 self._view.warn(text)
 

@@ -18,6 +18,7 @@ from raytrain.core.signals import give_children_default_handlers
 from raytrain.core.usercode import working_in
 from raytrain.engine.rank_log import rank_log
 from raytrain.launch.failures import RankFailure
+from raytrain.launch.reporting import reporting_to_ray
 from raytrain.launch.watchdog import watchdog
 from raytrain.launch.work import Work
 from raytrain.runs.folder import RunFolder
@@ -47,9 +48,9 @@ def run_rank(work: Work, plan: Plan, run: RunFolder, mailbox: Any, marker: Locat
 def _work_and_report_failure(work: Work, plan: Plan, run: RunFolder, link: DriverLink, rank: int, mailbox: Any) -> None:
     try:
         devices.occupy(ray.train.torch.get_device(), plan.workers.threads)
-        with working_in(plan.experiment.working_dir):
+        with working_in(plan.experiment.working_dir), reporting_to_ray(link) as reporting:
             _report_nodes(plan, link, rank)
-            work(plan, run, link)
+            work(plan, run, reporting)
     except (Exception, SystemExit) as error:
         failure = RankFailure.of(error, rank, plan)
         log.error("%s", failure.message)

@@ -1,10 +1,7 @@
-"""From a model's hidden states to one vector for each text, as sentence-transformers describes that."""
+"""How a model pools its hidden states, as sentence-transformers describes that."""
 
 from collections.abc import Mapping
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from raytrain.config.schema.model import HuggingFace
 from raytrain.core.errors import InputError
@@ -42,16 +39,3 @@ def _mode_in(config: Mapping[str, Any]) -> str:
     if len(modes) != 1 or modes[0] not in POOLING_FLAGS:
         raise InputError(f"it pools by {modes}. Name a model that pools by {listed(POOLING_FLAGS)}.")
     return modes[0]
-
-
-def pooled(output: Any, mask: Tensor, mode: str) -> Tensor:
-    """The padding is on the right. A user's model may have pooled already."""
-    states = (output["last_hidden_state"] if isinstance(output, Mapping) else output).float()
-    if states.ndim == 2:
-        return states
-    is_real = mask.bool()[..., None]
-    if mode == "mean":
-        return states.where(is_real, 0).sum(1) / is_real.sum(1)
-    if mode == "max":
-        return states.where(is_real, -torch.inf).amax(1)
-    return states[:, 0] if mode == "cls" else states[torch.arange(len(states)), mask.sum(1) - 1]

@@ -8,6 +8,7 @@ from raytrain.config.layout import Degrees, Layout
 from raytrain.config.loader import blaming, check, refusal
 from raytrain.config.plan import DataSummary, TensorSplit
 from raytrain.config.rules import Conflict, workable_counts
+from raytrain.config.rules.data import stream_conflicts
 from raytrain.config.schema.base import UserCode
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.loss import CrossEntropy, Grpo
@@ -42,6 +43,8 @@ def check_against_data(experiment: Experiment, data: DataSummary) -> None:
         found.append(Conflict((f"eval.{key}",), f"there is no validation data. {hint}"))
     if experiment.generations and (not data.tokenizer or data.for_encoder_decoder):
         found.append(Conflict(("eval.generations",), "it needs a causal model and a tokenizer. Remove it."))
+    if data.is_stream:
+        found += stream_conflicts(experiment.data, experiment.train, experiment.eval)
     if (experiment.train.overfit_samples or 0) > data.train_samples:
         found.append(Conflict(("train.overfit_samples",), f"the data has {data.train_samples:,} samples. Lower it."))
     if found:

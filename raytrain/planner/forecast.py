@@ -155,7 +155,9 @@ def forecast(experiment: Experiment, resources: Resources, means: Means) -> tupl
         loading_bytes=round(cost_profile.loaded),
         save=save_time(experiment, planner.machine, plan.degrees.workers, size, plan.estimate.step_seconds),
         has_read_data=not guessed,
-        epochs=plan.steps * experiment.train.global_batch_size / data.train_samples if knows_length else None,
+        epochs=plan.steps * experiment.train.global_batch_size / data.train_samples
+        if knows_length and not data.is_stream
+        else None,
         notes=tuple(notes),
     ), planner
 

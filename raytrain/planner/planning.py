@@ -145,7 +145,7 @@ class Planner:
         )
         threads, loader_processes = max(1, int(self._reserved["CPU"])), experiment.data.workers
         if loader_processes == "auto":
-            loader_processes = 2 if self._gpu and experiment.data.is_random else 0
+            loader_processes = 2 if self._gpu and experiment.data.is_random and not data.is_stream else 0
         idle = idle_settings(self._stated, layout, self._gpu, compiles=faster.compile)
         guesses = self._analysis.warnings.values() if self._analysis else []
         return Plan(
@@ -262,6 +262,8 @@ def _description(experiment: Experiment, data: DataSummary, spec: ModelSpec | No
     }
     of_data |= {
         "problem_type": data.head.get("problem_type") if experiment.data.is_labelled else None,
+        "columns": next((part.columns for part in experiment.data.parts), None),
+        "data_task": experiment.task,
         "seq_len": experiment.task and experiment.data.sequence_length,
     }
     return (

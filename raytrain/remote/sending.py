@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING, Literal
 from raytrain.config.loader import check, refusal
 from raytrain.config.rules import Conflict
 from raytrain.config.schema.experiment import Experiment
+from raytrain.core.errors import InputError
 from raytrain.core.text import counted, in_bytes, listed
 from raytrain.launch.env_vars import literal_env_vars
+from raytrain.launch.ray_private import SUPPORTED_VERSIONS
 from raytrain.launch.view import View
 from raytrain.remote.bundle import Bundle, bundle_of, raytrain_itself, zipped
 from raytrain.remote.needs import is_shared
@@ -53,7 +55,8 @@ def send(
     bundle = bundle_of(experiment, MOST_BYTES)
     if unset := [name for name in bundle.variables if name not in os.environ]:
         raise refusal(experiment, Conflict(("remote.env",), f"{unset[0]} is not set here. Set it, or remove it."))
-    for warning in _warnings(experiment, api.ray_version()):
+    _check_version(api.address, their_ray := api.ray_version())
+    for warning in _warnings(experiment, their_ray):
         view.warn(warning)
 
     own = raytrain_itself()
@@ -123,9 +126,18 @@ def check_places(experiment: Experiment) -> None:
             raise refusal(experiment, Conflict((key,), message))
 
 
+def _check_version(address: str, their_ray: str) -> None:
+    """raytrain uses some of Ray's internals, which may be others in any other release."""
+    if ".".join(their_ray.split(".")[:2]) not in SUPPORTED_VERSIONS:
+        raise InputError(
+            f"The cluster at {address} has Ray {their_ray[:40]}, and this machine {version('ray')}. "
+            f"This raytrain runs on Ray {listed(SUPPORTED_VERSIONS)}. Use a cluster that has one of those."
+        )
+
+
 def _warnings(experiment: Experiment, their_ray: str) -> Iterator[str]:
     if their_ray.split(".")[:2] != version("ray").split(".")[:2]:
-        yield f"The cluster has Ray {their_ray}, and this raytrain is made for {version('ray')}."
+        yield f"The cluster has Ray {their_ray}, and this machine {version('ray')}. The job runs on the cluster's."
     mlflow, variable = experiment.tracking.mlflow, "MLFLOW_TRACKING_URI"
     if mlflow and not mlflow.tracking_uri and variable in os.environ and variable not in experiment.remote.env:
         yield f"Your {variable} stays here. To use it, name it in remote.env, or set tracking.mlflow.tracking_uri."

@@ -56,7 +56,7 @@ def apply_retention(run: RunFolder, experiment: Experiment) -> None:
     """A `checkpoint.keep` that was lowered must make room at once, also in a sweep's trials that have ended."""
     if not experiment.sweep or all(one.path[0] != "checkpoint" for one in space_of(experiment).parameters):
         for folder in (run, *run.trials()):
-            folder.checkpoints.prune_if_whole(experiment.checkpoint.keep)
+            folder.checkpoints.prune_if_whole(experiment.checkpoint.keep, experiment.train.steps_undone_by_a_spike)
 
 
 def _make_room(run: RunFolder, experiment: Experiment) -> None:

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from raytrain.config.schema.evaluation import Monitor
@@ -109,14 +110,14 @@ class Checkpoints:
         costs = {step: monitor.cost(value) for step, value in values.items() if value is not None}
         return min(costs, key=costs.__getitem__, default=None)
 
-    def prune(self, keep: int) -> None:
-        """The newest must be known to be whole."""
-        for step in self._surplus(keep):
+    def prune(self, keep: int, reach: int = 0) -> None:
+        """The newest must be known to be whole. One that lies at least `reach` steps before it stays too."""
+        for step in self._surplus(keep, reach):
             self.at(step).remove()
 
-    def prune_if_whole(self, keep: int) -> None:
-        if self._surplus(keep) and not self.at(self.steps()[-1]).damage():
-            self.prune(keep)
+    def prune_if_whole(self, keep: int, reach: int = 0) -> None:
+        if self._surplus(keep, reach) and not self.at(self.steps()[-1]).damage():
+            self.prune(keep, reach)
 
     def advice_when_full(self, keep: int) -> str:
         """What makes room for another. For a store, each file passes through the temporary folder."""
@@ -127,8 +128,9 @@ class Checkpoints:
     def unfinished(self) -> list[int]:
         return [step for step in self._begun() if not self.at(step).is_committed]
 
-    def _surplus(self, keep: int) -> set[int]:
-        older = set(self.steps()[:-keep])
+    def _surplus(self, keep: int, reach: int) -> set[int]:
+        steps = self.steps()
+        older = {step for step, following in pairwise(steps) if following <= steps[-1] - reach} & set(steps[:-keep])
         return older and older - {self.best()}
 
     def _begun(self) -> list[int]:

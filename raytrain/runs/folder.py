@@ -9,11 +9,12 @@ from operator import truediv
 from typing import Any, Literal, NotRequired, Self, TypedDict
 
 from raytrain.config import yaml12
+from raytrain.core.text import counted
 from raytrain.runs.checkpoints import Checkpoints
 from raytrain.runs.documents import DamagedError, encode
 from raytrain.runs.info import read_info
 from raytrain.runs.lease import Lease
-from raytrain.runs.record import Line, latest_values, read_record
+from raytrain.runs.record import Line, latest_values, outline_of
 from raytrain.storage.checksums import checksum_of
 from raytrain.storage.location import Location
 
@@ -43,6 +44,26 @@ class Attempt(TypedDict):
     """Whether the loss compares samples, and so was given whole global batches."""
     time_s: NotRequired[dict[str, float]]
     """By purpose, up to its last checkpoint."""
+    slow_worker: NotRequired[dict[str, Any] | None]
+    """The `rank` and the `node` that the others last had to wait for, and the `share` of the time that this cost."""
+
+
+class Rollback(TypedDict):
+    spike_step: int
+    loss: float | None
+    step: int
+    """The first that takes other samples than it did."""
+    skipped_batches: int
+
+
+def rollback_text(one: Rollback) -> str:
+    loss = "is not finite" if one["loss"] is None else f"spiked to {one['loss']:.4g}"
+    skipped = counted(one["skipped_batches"], "batch", "batches")
+    return f"The loss {loss} at step {one['spike_step']:,}. Rolled back, skipping {skipped} at step {one['step']:,}."
+
+
+def slow_worker_text(slow: dict[str, Any]) -> str:
+    return f"rank {slow['rank']} on {slow['node']} keeps the other workers waiting for {slow['share']:.0%} of the time"
 
 
 @dataclass(frozen=True)
@@ -237,7 +258,7 @@ class RunFolder:
         return f"{self.record_file.name} has lost steps {last + 1:,} to {saved:,}" if last < saved else None
 
     def result(self, lines: list[Line] | None = None) -> Result:
-        lines = read_record(self.record_file) if lines is None else lines
+        lines = outline_of(self.record_file) if lines is None else lines
         latest = {name: value for line in lines for name, value in line.items()}
         step, info = latest.pop("step", 0), self.info()
         spent = [attempt.get("time_s", {}) for attempt in info["attempts"]]

@@ -25,7 +25,7 @@ _IN_WORDS = {_CONTENT: CONTENT_CHANGED, _START: "it does not start from the same
 # Where the data lies and how it is read show in its content.
 _READING = (*DataOrigin.model_fields, "chat_template", "on_bad_row", "prepare_on", "workers")
 _NOT_LEARNING = [
-    ("train", "on_non_finite"),
+    *(("train", key) for key in ("on_non_finite", "on_spike", "spike_threshold", "spike_lookback")),
     ("loss", "reward_timeout"),
     ("model", "preset"),
     *(("data", key) for key in _READING),
@@ -133,6 +133,10 @@ def only_grew(stored: Identity, current: Identity) -> bool:
         and stored[key] < current[key]
         for key in _LENGTHS
     )
+
+
+def data_content(identity: Identity) -> str:
+    return str(identity.get(_CONTENT))
 
 
 def has_same_data(stored: Identity, current: Identity) -> bool:

@@ -23,6 +23,19 @@ class _Circumstances(_Shape):
     performance: dict[str, Any]
 
 
+class _SlowWorker(_Shape):
+    rank: _Number
+    node: str
+    share: float
+
+
+class _Rollback(_Shape):
+    spike_step: _Number
+    loss: float | None
+    step: _Number
+    skipped_batches: _Number
+
+
 class _Attempt(_Shape):
     started: str
     from_step: _Number | None
@@ -32,6 +45,7 @@ class _Attempt(_Shape):
     failed: bool
     rank: _Number | None
     time_s: dict[str, _Seconds] = {}
+    slow_worker: _SlowWorker | None = None
 
 
 class _Start(_Shape):
@@ -66,6 +80,7 @@ class _Info(_Shape):
     attempts: list[_Attempt]
     versions: dict[str, str] = {}
     start: _Start | None = None
+    rollbacks: list[_Rollback] = []
     max_steps: _Number | None = None
     checkpoint: _Number | None = None
     best_checkpoint: _Number | None = None

@@ -9,9 +9,13 @@ from pathlib import Path
 from raytrain.core.errors import InputError
 from raytrain.core.secrets import mask_credentials
 from raytrain.core.text import did_you_mean, listed
-from raytrain.runs.folder import TRIALS, RunFolder, numbers_in
+from raytrain.runs.folder import TRIALS, Result, RunFolder, numbers_in
 from raytrain.runs.receipts import receipt_for
 from raytrain.storage.location import DEFAULT_STORAGE, QUESTION_MARK, Location
+
+
+def name_of_run(run: str | os.PathLike[str] | Result) -> str:
+    return run.path if isinstance(run, Result) else os.fspath(run)
 
 
 def locate_run(named: str, storage: Location) -> RunFolder:

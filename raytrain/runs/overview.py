@@ -5,8 +5,8 @@ from typing import Any
 
 from raytrain.core.errors import InputError
 from raytrain.runs.damage import visible_damage
-from raytrain.runs.folder import KILLED, Attempt, Result, RunFolder
-from raytrain.runs.record import latest_values, read_record
+from raytrain.runs.folder import KILLED, Attempt, Result, Rollback, RunFolder
+from raytrain.runs.record import latest_values, outline_of
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Details:
     attempts: list[Attempt]
     losses: list[tuple[int, float]]
     damage: list[str]
+    rollbacks: list[Rollback]
 
     @property
     def failures(self) -> list[Failure]:
@@ -64,16 +65,29 @@ class Details:
     def restarts(self) -> int:
         return max(len(self.attempts) - 1, 0)
 
+    @property
+    def slow_worker(self) -> dict[str, Any] | None:
+        return self.attempts[-1].get("slow_worker") if self.attempts else None
+
     def document(self) -> dict[str, Any]:
         told = {
             name: getattr(self, name)
-            for name in ("max_steps", "checkpoints", "best_checkpoint", "start", "restarts", "damage")
+            for name in (
+                "max_steps",
+                "checkpoints",
+                "best_checkpoint",
+                "start",
+                "restarts",
+                "damage",
+                "rollbacks",
+                "slow_worker",
+            )
         }
         return asdict(self.result) | told | {"failures": [asdict(failure) for failure in self.failures]}
 
 
 def details_of(run: RunFolder) -> Details:
-    lines = read_record(run.record_file)
+    lines = outline_of(run.record_file)
     result, info, holder = run.result(lines), run.info(), run.lease.holder()
     attempts = info["attempts"]
     if attempts and (info["status"], result.status) == ("running", "failed"):
@@ -85,6 +99,7 @@ def details_of(run: RunFolder) -> Details:
         checkpoints=run.checkpoints.steps(),
         best_checkpoint=run.best_checkpoint(),
         damage=visible_damage(run),
+        rollbacks=info.get("rollbacks", []),
         start=info.get("start"),
         attempts=attempts,
         losses=[(line["step"], line["train/loss"]) for line in lines if line.get("train/loss") is not None],

@@ -10,8 +10,11 @@ from raytrain.core.events import (
     Converged,
     Event,
     Metrics,
+    Placed,
     Profiled,
+    Spiked,
     Started,
+    Straggling,
     Table,
     TimeSpent,
     WholeBatch,
@@ -19,10 +22,11 @@ from raytrain.core.events import (
 from raytrain.core.secrets import redact, redacted
 from raytrain.runs.catalog import provenance
 from raytrain.runs.documents import encode, now
-from raytrain.runs.folder import KILLED, Attempt, RunFolder, Status
+from raytrain.runs.folder import KILLED, Attempt, Rollback, RunFolder, Status
 from raytrain.runs.heartbeat import LeaseError
 from raytrain.runs.lease import HeldLease
 from raytrain.runs.record import RecordWriter
+from raytrain.runs.rollback import roll_back
 from raytrain.runs.start import pinned
 from raytrain.runs.trackers import trackers_for
 from raytrain.runs.trackers.mirror import Mirrors
@@ -42,6 +46,9 @@ class Recorder:
         self._record: RecordWriter | None = None
         self._measured: dict[int, dict[str, float | None]] = {}
         self._saved_step, self._converged_at = 0, -1
+        self._nodes: tuple[str, ...] = ()
+        self.rollback: Rollback | None = None
+        """What has ended this attempt."""
         self._idle_since, self._startup_s = since, 0.0
 
     @property
@@ -52,6 +59,7 @@ class Recorder:
         self._held_lease.confirm()
         for step in self._run.discard_unfinished_checkpoints():
             self._warn(f"The checkpoint of step {step:,} was cut short, and is not used.")
+        self.rollback = None
         self._add_attempt(plan)
         self._mirrors.start()
 
@@ -69,7 +77,7 @@ class Recorder:
                 self._held_lease.confirm()
                 self._close_record()
                 # The workers have checked the newest, and a `keep` that was lowered must make room for the next.
-                self._run.checkpoints.prune(self._experiment.checkpoint.keep)
+                self._prune()
                 if fault := self._run.record_fault():
                     self._warn(f"{self._run} is damaged ({fault}). Training goes on from step {step:,}.")
                 self._record = RecordWriter(self._run.record_file, last_step=step)
@@ -91,6 +99,16 @@ class Recorder:
                 self._run.update_attempt(time_s={"startup": self._startup_s, **seconds})
             case Profiled(rank, steps):
                 self._run.profile_file(rank, steps, "txt").write("\n".join([*event.table(), ""]).encode())
+            case Placed(nodes):
+                self._nodes = nodes
+            case Straggling(rank, host, share):
+                node = f"{host} (Ray node {self._nodes[rank][:8]})" if rank is not None and self._nodes else host
+                self._run.update_attempt(
+                    slow_worker=None if rank is None else {"rank": rank, "node": node, "share": share}
+                )
+            case Spiked(step, loss):
+                self._held_lease.confirm()
+                self.rollback = roll_back(self._run, step, loss, self._plan)
             case Converged(step):
                 self._converged_at = step
             case CheckpointWritten(step, files, state):
@@ -99,7 +117,7 @@ class Recorder:
                 self._record.sync()
                 self._run.checkpoints.at(step).commit(files, state, self._measured.get(step), self._experiment.monitor)
                 self._settle_at(step)
-                self._run.checkpoints.prune(self._experiment.checkpoint.keep)
+                self._prune()
 
     def finish(self, status: Status, cause: str | Exception | None) -> None:
         converged = f"Its {self._experiment.monitor.metric} no longer improved."
@@ -133,6 +151,9 @@ class Recorder:
             rank=None,
         )
         self._run.update(attempts=[*self._run.info()["attempts"], attempt])
+
+    def _prune(self) -> None:
+        self._run.checkpoints.prune(self._experiment.checkpoint.keep, self._experiment.train.steps_undone_by_a_spike)
 
     def _settle_at(self, step: int) -> None:
         """The record up to this step will not change again."""

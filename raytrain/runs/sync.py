@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from raytrain.config.loader import load_tracking
 from raytrain.core.errors import InputError, RaytrainError
 from raytrain.core.secrets import redact
+from raytrain.core.text import first_line
 from raytrain.runs.folder import RunFolder
-from raytrain.runs.record import read_record
+from raytrain.runs.record import insert_values, read_record
 from raytrain.runs.recorder import note_hard_kill
 from raytrain.runs.trackers import check_tracking, trackers_for
 from raytrain.runs.trackers.base import Tracker
@@ -54,3 +55,23 @@ def _send_all(run: RunFolder, tracker: Tracker) -> int:
     sent = tracker.log(read_record(run.record_file))
     tracker.finish(run.info()["status"])
     return sent
+
+
+def add_scores(run: RunFolder, step: int, scores: dict[str, float]) -> list[str]:
+    """Record what was measured after the event, and give warnings. While the run trains, only its trackers get it."""
+    tracking, warnings = load_tracking(run.experiment_text(), str(run.experiment_file), []), []
+    if is_training := bool(run.lease.holder()):
+        warnings.append(f"{run} is being trained, so its metrics.jsonl does not get these scores.")
+    else:
+        with run.lease.held(str(run)):
+            insert_values(run.record_file, step, scores)
+    for tracker in trackers_for(tracking, run, patient=True):
+        try:
+            tracker.load()
+            tracker.open(warnings.append)
+            tracker.log([{"step": step, **scores}])
+            if not is_training:
+                tracker.finish(run.info()["status"])
+        except Exception as error:
+            warnings.append(f"{tracker.name} lacks these scores: {first_line(error)} `raytrain sync` sends them.")
+    return warnings

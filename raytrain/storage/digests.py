@@ -3,8 +3,8 @@
 import hashlib
 import json
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from io import BufferedIOBase
 from typing import Any, cast
 
@@ -16,13 +16,28 @@ _SETTLED_AFTER_S = 2
 """A file that has changed more recently could change again within one tick of its file system's clock."""
 
 
-def content_digests(files: Sequence[Location], cache: Location) -> list[str]:
-    by_folder: dict[Location, list[Location]] = {}
-    for file in files:
-        by_folder.setdefault(_notes_on(file, cache), []).append(file)
-    digests: dict[Location, str] = {}
-    for notes, neighbours in by_folder.items():
-        digests |= _within_folder(neighbours, notes)
+Hashing = Callable[[Sequence[Location]], Mapping[Location, str]]
+"""Takes the digests of some of the files in another place than this process."""
+
+
+def content_digests(files: Sequence[Location], cache: Location, elsewhere: Hashing | None = None) -> list[str]:
+    notes = {file: _notes_on(file, cache) for file in files}
+    known = {place: _read_notes(place) for place in set(notes.values())}
+    stamps, digests = {}, dict[Location, str]()
+    for file, place in notes.items():
+        with _reading(file):
+            stamps[file] = _settled_stamp(file)
+        noted_stamp, digest = known[place].get(_name_in_notes(file), ("", ""))
+        digests |= {file: digest} if stamps[file] == noted_stamp else {}
+    unknown = [file for file in notes if file not in digests]
+    digests |= elsewhere(unknown) if elsewhere and unknown else {}
+    for file in unknown:
+        with _reading(file):
+            digests[file] = digests.get(file) or sha256_of(file)
+        known[notes[file]] |= {_name_in_notes(file): [stamps[file], digests[file]]} if stamps[file] else {}
+    for place in {notes[file] for file in unknown if stamps[file]}:
+        with suppress(OSError):  # they only save time
+            write_checked(place, known[place])
     return [digests[file] for file in files]
 
 
@@ -54,18 +69,17 @@ def read_checked(file: Location) -> dict[str, Any] | None:
 class Snapshot:
     """Files as they are now, to tell later which have been written to, even if only to restore what they held."""
 
-    def __init__(self, files: Sequence[Location], cache: Location) -> None:
-        self._files, self._cache = files, cache
-        self._stamps = list(map(stamp_of, files))
-        self.digests = content_digests(files, cache)
+    def __init__(self, files: Sequence[Location], cache: Location, elsewhere: Hashing | None = None) -> None:
+        self._cache, self._stamps = cache, {file: stamp_of(file) for file in files}
+        self.digests = dict(zip(files, content_digests(files, cache, elsewhere), strict=True))
 
-    def changed(self) -> Location | None:
-        """The first that has."""
-        if touched := [file for file, then in zip(self._files, self._stamps, strict=True) if stamp_of(file) != then]:
+    def changed(self, files: Sequence[Location]) -> Location | None:
+        """The first of these that has."""
+        if touched := [file for file in files if stamp_of(file) != self._stamps[file]]:
             return touched[0]
         # A write within one tick of the file system's clock leaves the stamp as it was.
-        pairs = zip(self._files, self.digests, content_digests(self._files, self._cache), strict=True)
-        return next((file for file, then, now in pairs if then != now), None)
+        pairs = zip(files, content_digests(files, self._cache), strict=True)
+        return next((file for file, now in pairs if self.digests[file] != now), None)
 
 
 def stamp_of(file: Location) -> str | None:
@@ -86,28 +100,20 @@ def _name_in_notes(file: Location) -> str:
     return digest_of(str(file))  # the path may hold a variable's value
 
 
-def _within_folder(files: list[Location], notes: Location) -> dict[Location, str]:
-    known: dict[str, list[str]] = {}
+def _read_notes(place: Location) -> dict[str, Any]:
     with suppress(OSError):
-        known = read_checked(notes) or {}
-    found: dict[Location, str] = {}
-    learned: dict[str, list[str]] = {}
-    for file in files:
-        name = _name_in_notes(file)
-        try:
-            stamp, (noted_stamp, digest) = _settled_stamp(file), known.get(name, (None, ""))
-            if stamp is None or stamp != noted_stamp:
-                digest = sha256_of(file)
-                learned |= {name: [stamp, digest]} if stamp else {}
-        except StoreUnavailableError:
-            raise
-        except OSError as error:
-            raise InputError(f"{file}: {error.strerror or error}. Make it readable, or leave it out.") from None
-        found[file] = digest
-    if learned:
-        with suppress(OSError):  # they only save time
-            write_checked(notes, known | learned)
-    return found
+        return read_checked(place) or {}
+    return {}
+
+
+@contextmanager
+def _reading(file: Location) -> Iterator[None]:
+    try:
+        yield
+    except StoreUnavailableError:
+        raise
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror or error}. Make it readable, or leave it out.") from None
 
 
 def _settled_stamp(file: Location) -> str | None:

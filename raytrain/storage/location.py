@@ -100,8 +100,7 @@ class Location:
         """Stream a large file. If a store's is replaced meanwhile, reading raises `FileChangedError`."""
         if self.local:
             return self.local.open("rb")
-        store, path = self._in_store()
-        return io.BufferedReader(RetryingReader(*retrying(lambda: store.open(path), self.root), self.root), BLOCK_BYTES)
+        return io.BufferedReader(self._unbuffered_reader(), BLOCK_BYTES)
 
     def open_writer(self) -> IO[bytes]:
         """Stream a large file. Readers may see it half written, so something else must say when it is whole."""
@@ -123,13 +122,12 @@ class Location:
         return retrying(lambda: store.read(path), self.root)
 
     def read_spans(self, spans: Sequence[range]) -> list[bytes]:
-        """Just these bytes of a store's file, or fewer where it ends."""
-        store, path = self._in_store()
-        reader = RetryingReader(*retrying(lambda: store.open(path), self.root), self.root)
+        """Just these bytes, or fewer where the file ends."""
         parts = []
-        for span in spans:
-            reader.seek(span.start)
-            parts.append(reader.read(len(span)))
+        with self.local.open("rb") if self.local else self._unbuffered_reader() as reader:
+            for span in spans:
+                reader.seek(span.start)
+                parts.append(reader.read(len(span)))
         return parts
 
     def write(self, content: bytes) -> None:
@@ -181,6 +179,10 @@ class Location:
         """The pyarrow filesystem, and the path within it."""
         store, path = self._in_store()
         return store.files, path
+
+    def _unbuffered_reader(self) -> RetryingReader:
+        store, path = self._in_store()
+        return RetryingReader(*retrying(lambda: store.open(path), self.root), self.root)
 
     def _in_store(self) -> tuple[ObjectStore, str]:
         store, base = _store(self.root)

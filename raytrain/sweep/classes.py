@@ -11,7 +11,7 @@ from raytrain.config.loader import blaming, refusal
 from raytrain.config.rules import Conflict
 from raytrain.config.schema.base import UserCode
 from raytrain.config.schema.experiment import Experiment
-from raytrain.config.schema.sweep import Asha, MedianStopping, NoScheduler
+from raytrain.config.schema.sweep import Asha, MedianStopping, NoScheduler, Pbt
 from raytrain.core import usercode
 from raytrain.core.errors import InputError
 from raytrain.core.text import first_line
@@ -31,7 +31,7 @@ def new_scheduler(experiment: Experiment) -> schedulers.TrialScheduler:
     sweep = experiment.sweep
     common: dict[str, Any] = {"time_attr": "step", "metric": sweep.metric, "mode": sweep.direction}
     match sweep.scheduler:
-        case NoScheduler():
+        case NoScheduler() | Pbt():  # a population's scheduler needs the sweep's state
             return schedulers.FIFOScheduler()
         case Asha(grace_period=grace, reduction_factor=factor):
             return schedulers.ASHAScheduler(
@@ -86,5 +86,5 @@ def _check_class(found: type, reference: str, base: type) -> None:
     if issubclass(found, _CHANGE_THEIR_TRIALS):
         raise InputError(
             f"{reference} changes a trial's values or resources as it runs, and a sweep's trials keep theirs. "
-            "For PBT, give `raytrain.trainable` to a Tuner of your own."
+            "Use `type: pbt`, or give `raytrain.trainable` to a Tuner of your own."
         )

@@ -10,7 +10,7 @@ from raytrain.config.defaults import with_stored_defaults
 from raytrain.config.plan import Plan, Start
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.sweep.space import Point
-from raytrain.config.sweep.variants import space_of, varied
+from raytrain.config.sweep.variants import varied
 from raytrain.core.errors import RaytrainError
 from raytrain.core.signals import StopRequest
 from raytrain.launch.cluster import Cluster
@@ -48,7 +48,7 @@ class Dispatcher:
         view: View,
         stop: StopRequest,
     ) -> None:
-        self._experiment, self._space = experiment, space_of(experiment)
+        self._experiment = experiment
         self._state, self._planner, self._cluster, self._mailbox = sweep_state, planner, cluster, mailbox
         self._view, self._stop = view, stop
         self.running: dict[int, Launch] = {}
@@ -79,7 +79,7 @@ class Dispatcher:
         return "starts"
 
     def _plan(self, number: int, point: Point) -> Launch:
-        stated = with_revision(varied(self._experiment, self._space.values_at(point)))
+        stated = with_revision(varied(self._experiment, self._state.values_of(number, point)))
         if self._has_run(number):
             run = self._state.sweep.trial(number)
             start = Start(**stored) if (stored := run.info()["start"]) else None

@@ -7,7 +7,7 @@ from typing import Any
 from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import TrialScheduler
 
-from raytrain.config.schema.sweep import Sweep, TuneScheduler
+from raytrain.config.schema.sweep import Pbt, Sweep, TuneScheduler
 from raytrain.launch.ray_private import set_trial_status
 from raytrain.runs.record import read_record
 from raytrain.runs.sweeps.state import SweepState
@@ -26,7 +26,8 @@ class SweepScheduler(Unstored, TrialScheduler):
         super().__init__()
         self._sweep, self._scheduler = sweep, scheduler
         self._state, self._dispatcher, self._failure = sweep_state, dispatcher, failure
-        self._is_built_in = not isinstance(sweep.scheduler, TuneScheduler)
+        self._is_built_in = not isinstance(sweep.scheduler, TuneScheduler | Pbt)
+        self._is_population = isinstance(sweep.scheduler, Pbt)
         self._line: list[TuneTrial] = []
         """Those that wait only for room, and not for the scheduler."""
         self._heard: dict[TuneTrial, tuple[int, int]] = {}
@@ -80,7 +81,8 @@ class SweepScheduler(Unstored, TrialScheduler):
                 return None
             if trial and trial.status == TuneTrial.PAUSED:
                 return self._admit(tune_controller, trial)
-            if not trial and not self._dispatcher.running:  # the scheduler will never let the rest go on
+            # A scheduler that offers none now will never let the rest go on. A population has just been compared.
+            if not trial and not self._dispatcher.running and not self._is_population:
                 for left in sorted(tune_controller.get_live_trials(), key=_number)[-1:]:
                     tune_controller.stop_trial(left)
         return None
@@ -100,7 +102,11 @@ class SweepScheduler(Unstored, TrialScheduler):
     def _replay(self, tune_controller: Any) -> None:
         """Tell the scheduler what the stored trials have recorded, step by step, as if all had run side by side."""
         stored = [trial for trial in self._line if _number(trial) in self._state.trials and self._sweep.stops_early]
-        history = [(report, trial) for trial in stored for report in self._reports(_number(trial))]
+        if self._is_population:  # it reads the folders itself
+            self._line = [trial for trial in self._line if trial not in stored]
+        history = [
+            (report, trial) for trial in stored if trial in self._line for report in self._reports(_number(trial))
+        ]
         for report, trial in sorted(history, key=lambda one: (one[0]["step"], _number(one[1]))):
             if trial.is_finished():
                 continue

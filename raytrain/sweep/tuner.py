@@ -11,7 +11,7 @@ from ray import tune
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrain.config.schema.experiment import Experiment
-from raytrain.config.schema.sweep import TuneSearcher
+from raytrain.config.schema.sweep import Pbt, TuneSearcher
 from raytrain.core.quiet import environment
 from raytrain.core.signals import Stopped, StopRequest
 from raytrain.launch.cluster import Cluster
@@ -24,6 +24,7 @@ from raytrain.sweep.hooks import Failure
 from raytrain.sweep.mailbox import SweepMailbox
 from raytrain.sweep.own_searcher import OwnSearcher
 from raytrain.sweep.planning import TrialPlanner
+from raytrain.sweep.population import Population
 from raytrain.sweep.progress import Progress, SweepEndedError
 from raytrain.sweep.sampling import BuiltInSampler, Sampler
 from raytrain.sweep.scheduling import SweepScheduler
@@ -68,7 +69,11 @@ def run_trials(
         trainable = type("raytrain", (SweepTrial,), {"metric": metric, "mailbox": name, "node": node})
 
         dispatcher = Dispatcher(experiment, sweep_state, planner, cluster, mailbox, view, stop)
-        scheduler = SweepScheduler(sweep, new_scheduler(experiment), sweep_state, dispatcher, failure)
+        is_population = isinstance(sweep.scheduler, Pbt)
+        inner = (
+            Population(experiment, sweep_state, dispatcher, view.note) if is_population else new_scheduler(experiment)
+        )
+        scheduler = SweepScheduler(sweep, inner, sweep_state, dispatcher, failure)
         is_own = isinstance(sweep.search, TuneSearcher)
         sampler: Sampler = OwnSearcher(experiment, view.warn) if is_own else BuiltInSampler(experiment)
         searcher = SweepSearcher(numbers, sweep, sampler, sweep_state, scheduler.wants_new_trial, failure)

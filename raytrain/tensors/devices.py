@@ -382,3 +382,18 @@ def own_times(events: Any, device: torch.device) -> list[tuple[str, int, float]]
         return [(event.key, event.count, event.self_cpu_time_total / 1e6) for event in events]
     kernels = [e for e in events if e.device_type == torch.profiler.DeviceType.CUDA and not e.is_user_annotation]
     return [(event.key, event.count, event.self_device_time_total / 1e6) for event in kernels]
+
+
+def product_seconds(device: torch.device) -> float:
+    """What a GPU takes for one large product, which shows whether it is throttled. Zero for a CPU."""
+    if device.type != "cuda":
+        return 0.0
+    matrix, times = torch.ones(2048, 2048, device=device), []
+    for _ in range(5):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        torch.mm(matrix, matrix)
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1000)
+    return min(times)

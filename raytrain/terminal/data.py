@@ -58,7 +58,8 @@ def show_counts(counts: dict[str, Any], is_chat: bool, output: Output) -> None:
             unlisted = counts[kind] - len(named)
             for line in [*named, *[f"and {unlisted:,} more"] * bool(unlisted)]:
                 output.labelled("", line)
-    output.labelled("Samples", f"{counts['train_samples']:,} for training and {counts['val_samples']:,} for validation")
+    training = "a stream" if counts["train_samples"] is None else f"{counts['train_samples']:,}"
+    output.labelled("Samples", f"{training} for training and {counts['val_samples']:,} for validation")
 
 
 def show_preview(preview: "Preview", output: Output) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from raytrain.core.text import counted
-from raytrain.runs.folder import TRIALS
+from raytrain.runs.folder import TRIALS, rollback_text, slow_worker_text
 from raytrain.runs.overview import Details, Failure, RunRow
 from raytrain.storage.location import Location
 from raytrain.terminal.curve import curve
@@ -56,6 +56,10 @@ def show_details(details: Details, output: Output) -> None:
         output.labelled("Damaged", fault)
     for label, text in time_rows(result):
         output.labelled(label, text)
+    if slow := details.slow_worker:
+        output.labelled("Slow", slow_worker_text(slow))
+    for rollback in details.rollbacks[-_ATTEMPTS_SHOWN:]:
+        output.labelled("Rollback", rollback_text(rollback))
     _show_attempts(details, output)
     if result.mlflow_run_id:
         output.labelled("MLflow", result.mlflow_run_id)

@@ -48,19 +48,16 @@ def plan_rows(plan: Plan) -> Rows:
         )
         yield "Loss", loss.type + frozen
 
-    samples = f"{data.train_samples:,} training and {data.val_samples:,} validation samples"
+    training = "a stream of" if data.is_stream else f"{data.train_samples:,}"
+    samples = f"{training} training and {data.val_samples:,} validation samples"
     about = "about " * (data.longest_sample != data.tokens_per_sample)
     length = f" of {about}{data.tokens_per_sample:,} tokens" if data.tokens_per_sample else ""
     vocabulary = f", vocabulary {data.vocab_size:,}" if data.vocab_size else ""
     yield "Data", f"{Path(experiment.data.type).name}, {samples}{length}{vocabulary}"
 
     batch = experiment.train.global_batch_size
-    epochs = plan.steps * batch / data.train_samples
-    yield (
-        "Train",
-        f"{counted(plan.steps, 'step')} of {counted(batch, 'sample')} ({round(epochs, 2) or 'under 0.01'} epochs)",
-    )
-
+    epochs = "" if data.is_stream else f" ({round(plan.steps * batch / data.train_samples, 2) or 'under 0.01'} epochs)"
+    yield "Train", f"{counted(plan.steps, 'step')} of {counted(batch, 'sample')}{epochs}"
     if isinstance(optimizer := experiment.optimizer, Descent):
         rate = experiment.template(("optimizer", "lr"), optimizer.lr) or f"{optimizer.lr:g}"
         yield "", f"{optimizer.type}, learning rate {rate}{_rate_origin(experiment, optimizer)}"

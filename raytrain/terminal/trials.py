@@ -14,7 +14,7 @@ from rich.text import Text
 
 from raytrain.config.schema.experiment import Experiment
 from raytrain.config.sweep.variants import trial_count
-from raytrain.core.text import brief, counted
+from raytrain.core.text import brief, counted, inert_cell
 from raytrain.runs.folder import RunFolder
 from raytrain.runs.sweeps.trials import SweepResult, Trial, best_of, ranked
 from raytrain.terminal.messages import MessageView
@@ -144,29 +144,31 @@ def sweep_rows(result: SweepResult, experiment: Experiment | None = None) -> Row
 
 
 def write_csv(result: SweepResult, stream: IO[str]) -> None:
-    keys = list(result.trials[0].parameters) if result.trials else []
+    keys = _swept_keys(result.trials)
     writer = csv.writer(stream, lineterminator="\n")
     writer.writerow(["rank", "trial", "status", "step", result.metric, *keys, "reason", "path"])
     for rank, trial in enumerate(result.trials, start=1):
-        values = [json.dumps(v) if isinstance(v, dict | list | bool | None) else v for v in trial.parameters.values()]
+        own = (trial.parameters.get(key, "") for key in keys)
+        values = [json.dumps(v) if isinstance(v, dict | list | bool | None) else v for v in own]
         cells = [rank, trial.number, _status(trial), trial.step, trial.value, *values, trial.reason, trial.path]
-        writer.writerow([_as_inert_text(cell) if isinstance(cell, str) else cell for cell in cells])
-
-
-def _as_inert_text(text: str) -> str:
-    """A spreadsheet would take it for a formula."""
-    return printable(f"'{text}" if text.startswith(("=", "+", "-", "@", "\t")) else text)
+        writer.writerow([printable(inert_cell(cell)) if isinstance(cell, str) else cell for cell in cells])
 
 
 def _lines(trials: Sequence[Trial], metric: str, best: Trial | None) -> Iterator[tuple[str, str]]:
-    keys = list(trials[0].parameters) if trials else []
+    keys = _swept_keys(trials)
     rows = [["Trial", "Status", "Step", metric, *keys]]
     for trial in trials:
         step = f"{trial.step:,}/{trial.max_steps:,}" if trial.max_steps else ""
-        values = [_cut(brief(trial.parameters[key])) for key in keys]
+        values = [_cut(brief(trial.parameters.get(key, "-"))) for key in keys]
         rows.append([f"{trial.number}{' *' * (trial is best)}", _status(trial), step, _value(trial), *values])
     styles = ["bold", *("green" if trial is best else _STYLES.get(trial.status, "") for trial in trials)]
     return zip(aligned(rows), styles, strict=True)
+
+
+def _swept_keys(trials: Sequence[Trial]) -> list[str]:
+    """A trial lacks those that do not apply to it."""
+    most_first = sorted(trials, key=lambda trial: -len(trial.parameters))
+    return list(dict.fromkeys(key for trial in most_first for key in trial.parameters))
 
 
 def _status(trial: Trial) -> str:

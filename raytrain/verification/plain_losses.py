@@ -18,7 +18,7 @@ from raytrain.engine.post_training import formulas
 from raytrain.engine.post_training.grpo import seed_of
 from raytrain.engine.post_training.rewards import Rewards
 from raytrain.models.build import frozen_model_for
-from raytrain.models.embeddings import pooled
+from raytrain.portable.pooling import pooled
 from raytrain.tensors.batch import IGNORE, Batch, has_labels
 from raytrain.tensors.devices import seed_generators
 from raytrain.tensors.model_spec import ModelSpec

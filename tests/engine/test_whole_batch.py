@@ -100,9 +100,9 @@ def test_eval_gives_a_loss_that_compares_samples_the_same_batches():
     assert raytrain.evaluate("experiment")["metrics"]["val/loss"] == pytest.approx(outcome.series("val/loss")[-1])
 
 
-def test_a_stated_microbatch_size_is_refused_for_a_loss_that_compares_samples():
-    with pytest.raises(RankError, match=r"(?s)loss: .*mixes samples.*Set parallel.micro_batch_size to 8"):
-        train_on_ranks(regression("scaling.num_workers=1", "parallel.micro_batch_size=1", loss=loss("contrastive")))
+def test_a_loss_that_compares_samples_takes_any_microbatch_size():
+    whole, split = (train_in_microbatches(size, task=regression, loss=loss("contrastive")) for size in (8, 1))
+    assert_same_result(split.result(), whole.result())
 
 
 @pytest.mark.parametrize("model", ["Centred", "GatedFromZero", "Averaging"])
@@ -149,8 +149,10 @@ def test_mixing_that_happens_only_at_times_or_in_a_large_batch_is_found(model):
 
 @pytest.mark.parametrize("name", ["among_equals", "hardest"])
 def test_mixing_that_the_first_few_samples_do_not_show_is_found(name):
-    with pytest.raises(raytrain.RaytrainError, match=r"loss: .*mixes samples"):
-        train_in_microbatches(8, "train.global_batch_size=32", task=regression, loss=loss(name))
+    whole, split = (
+        train_in_microbatches(size, "train.global_batch_size=32", task=regression, loss=loss(name)) for size in (32, 8)
+    )
+    assert_same_result(split.result(), whole.result())
 
 
 def test_sparse_expanded_and_undefined_tensors_are_no_obstacle():

@@ -38,7 +38,7 @@ def _work(send, work, plan):
     work(plan, None, DriverLink(send))
 
 
-def on_forked_ranks(work, model, task, data):
+def on_forked_ranks(work, model, task, data, in_process=False):
     plan, events = inference.plan_for(model, task, data, this_machine()), []
     assert plan.degrees.workers == 2
     on_ranks(2, _work, work, plan, handle=events.append)

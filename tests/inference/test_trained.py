@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import raytrain
 from raytrain.core.errors import InputError, RaytrainError
-from raytrain.engine.checkpoints import contents
+from raytrain.inference import restoring
 from raytrain.inference.export import hugging_face
 from raytrain.inference.generation import Prompt, prompt_tokens
 from raytrain.inference.trained import TrainedModel
@@ -182,9 +182,9 @@ def test_a_users_model_is_exported_as_its_state_without_the_optimizers_and_can_b
     outcome, asked, read = (
         train_on_ranks(regression("parallel={data: 2, shard: true}", tracking={})),
         [],
-        contents.read_tensors,
+        restoring.read_tensors,
     )
-    monkeypatch.setattr(contents, "read_tensors", lambda folder, into: asked.extend(into) or read(folder, into))
+    monkeypatch.setattr(restoring, "read_tensors", lambda *given: asked.extend(given[1]) or read(*given))
     result = raytrain.export("experiment", "out", register="regressor")
     (model := Regressor()).load_state_dict(load_file("out/model.safetensors"))
     torch.testing.assert_close(dict(model.named_parameters()), outcome.weights(), rtol=0, atol=0)

@@ -64,7 +64,8 @@ def losses_in_trl(method, rows, amend=lambda _trainer: None, arguments=None, bat
         ("reward", "Reward", {}),
     ],
 )
-def test_preferences(loss, method, settings):
+def test_preferences(loss, method, settings, monkeypatch):
+    monkeypatch.setattr(datasets.Dataset, "shuffle", lambda rows, **_: rows)  # KTO has no switch for it
     ours, theirs = train_here(post_training(loss)), losses_in_trl(method, rows_for(loss), **settings)
     for name in ("loss", "grad_norm", *(["rewards/chosen", "rewards/margins"] if method == "DPO" else [])):
         assert ours.series(f"train/{name}") == pytest.approx([line[name] for line in theirs], rel=1e-4, abs=1e-6)
@@ -74,7 +75,7 @@ def test_grpo():
     def write_as_ours(trainer):
         def completions(prompt_ids, *_, **__):
             prompts = trainer.processing_class.batch_decode(prompt_ids[::3], skip_special_tokens=True)
-            return [tokens for prompt in prompts for tokens in written()[prompt]], None
+            return [tokens for prompt in prompts for tokens in written()[prompt]], None, None
 
         trainer._generate_single_turn = completions
 

@@ -31,10 +31,10 @@ def test_a_version_has_a_signature_and_its_upload_is_waited_for(monkeypatch):
     run, limits, upload = finished(experiment(tracking={})), [], MlflowClient.log_artifact
     monkeypatch.setattr(MlflowClient, "log_artifact", noting_limits)
     (weights := Path("model.safetensors")).write_text("weights")
-    assert Registry(run, "bot").register([weights], 1) == "models:/bot/1"
+    assert Registry(run, "bot").register(Path(), [weights.name], 1, lambda _folder: False) == "models:/bot/1"
     assert [os.environ[name] for name in LIMITS] == ["10", "0"]
     monkeypatch.setenv(LIMITS[0], "77")
-    assert Registry(run, "bot").register([weights], 1) == "models:/bot/2"
+    assert Registry(run, "bot").register(Path(), [weights.name], 1, lambda _folder: False) == "models:/bot/2"
     assert limits == [["1800", "5"]] * 2 + [["77", "5"]] * 2  # the weights and the signature
 
     source = MlflowClient(default_tracking_uri(run.storage)).get_model_version("bot", "2").source

@@ -89,7 +89,9 @@ class PlainLoop:
         self.loss = getattr(self, name if name in ("kto", "reward", "distill", "contrastive", "grpo") else "pairs")
 
     def run(self):
-        rows, val = ([json.loads(line) for line in Path(f"{name}.jsonl").open()] for name in ("rows", "val"))
+        rows, val = (
+            [json.loads(line) for line in Path(f"{name}.jsonl").read_text().splitlines()] for name in ("rows", "val")
+        )
         optimizer, reference = torch.optim.SGD(self.model.parameters(), RATE), Reference()
         for step in range(STEPS):
             optimizer.zero_grad()

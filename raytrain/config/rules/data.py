@@ -4,7 +4,9 @@ import codecs
 
 from raytrain.config.rules.base import Conflict, Conflicts, Rules
 from raytrain.config.schema.base import Section
-from raytrain.config.schema.data import DataOrigin, Files, Sources, SyntheticData, TextData, TokenData
+from raytrain.config.schema.data import DataOrigin, Files, Loading, Sources, SyntheticData, TextData, TokenData
+from raytrain.config.schema.evaluation import Eval
+from raytrain.config.schema.learning import Train
 from raytrain.core.text import listed
 
 rules = Rules()
@@ -79,3 +81,28 @@ def added_tokens_need_a_vocabulary(data: Section) -> Conflicts:
     if isinstance(data, TextData) and data.special_tokens and data.tokenizer in ("byte", "char"):
         message = f"`{data.tokenizer}` has no special tokens. Use `bpe`, or a Hugging Face tokenizer."
         yield Conflict(("data.special_tokens", "data.tokenizer"), message)
+
+
+@rules.add
+def a_stream_is_not_read_ahead(data: Section) -> Conflicts:
+    if isinstance(data, TextData) and data.stream:
+        if data.tokenizer in ("char", "bpe"):
+            message = f"`{data.tokenizer}` is fitted to a corpus beforehand. Use `byte`, or a tokenizer's id or folder."
+            yield Conflict(("data.tokenizer", "data.stream"), message)
+        for key in _given(data, "prepare_on"):
+            yield Conflict((f"data.{key}", "data.stream"), "the workers tokenize a stream. Remove this.")
+
+
+@rules.add
+def a_stream_has_no_epochs(data: Loading, train: Train, eval: Eval) -> Conflicts:
+    if getattr(data, "stream", False) is True:
+        yield from stream_conflicts(data, train, eval)
+
+
+def stream_conflicts(data: Loading, train: Train, eval: Eval) -> Conflicts:
+    if train.epochs:
+        yield Conflict(("train.epochs",), "a stream's length is not known. Use train.max_steps or train.max_tokens.")
+    if eval.every == "epoch":
+        yield Conflict(("eval.every",), "a stream's length is not known. Give a number of steps.")
+    if data.workers not in (0, "auto"):
+        yield Conflict(("data.workers",), "a stream is read in order, by the worker itself. Remove this.")

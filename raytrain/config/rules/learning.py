@@ -11,6 +11,14 @@ from raytrain.config.schema.running import Sample
 from raytrain.core.text import listed
 
 rules = Rules()
+_DECIDE_THE_STATE = ("", "type", "teacher", "reference", "revision", "class_weights")
+_ALSO_MAY_CHANGE = (
+    "train.global_batch_size",
+    "train.max_grad_norm",
+    "train.ema",
+    "model.dropout",
+    "model.lora.dropout",
+)
 
 
 @rules.add
@@ -139,3 +147,32 @@ def only_a_frozen_base_is_quantized(model: Section) -> Conflicts:
 def a_revision_is_of_an_adapter(model: Section) -> Conflicts:
     if (lora := getattr(model, "lora", None)) and lora.revision and not lora.pretrained:
         yield Conflict(("model.lora.revision",), "this belongs to model.lora.pretrained. Set that, or remove this.")
+
+
+def may_change_in_mid_run(key: str) -> bool:
+    section, _, rest = key.partition(".")
+    is_a_setting = section in ("optimizer", "lr_scheduler", "loss") and rest not in _DECIDE_THE_STATE
+    return is_a_setting or key in _ALSO_MAY_CHANGE
+
+
+@rules.add
+def phases_follow_one_another(train: Train) -> Conflicts:
+    choices = listed(["a setting of optimizer, lr_scheduler or loss", *_ALSO_MAY_CHANGE])
+    for index, phase in enumerate(train.phases):
+        if index and phase.after <= train.phases[index - 1].after:
+            yield Conflict((f"train.phases.{index}.after",), "phases come in the order of their steps. Move this one.")
+        for key in phase.set:
+            if not may_change_in_mid_run(key):
+                message = f"`{key}` cannot change in mid-run. Name {choices}."
+                yield Conflict((f"train.phases.{index}.set",), message)
+            elif key == "train.global_batch_size" and not train.max_steps:
+                yield Conflict((f"train.phases.{index}.set",), "a batch size that changes needs train.max_steps.")
+
+
+@rules.add
+def spikes_are_watched_for(train: Train) -> Conflicts:
+    for key in ("spike_threshold", "spike_lookback") if train.on_spike == "ignore" else ():
+        if getattr(train, key) != Train.model_fields[key].default:
+            yield Conflict(
+                (f"train.{key}",), "it has no effect without `on_spike: rollback`. Set that, or remove this."
+            )

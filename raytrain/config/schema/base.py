@@ -4,10 +4,11 @@ import re
 from functools import cache
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
 from pydantic.fields import FieldInfo
 
 from raytrain.config.presets import preset_in
+from raytrain.core.usercode import reference_to
 
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1, le=10**15)]
@@ -17,7 +18,9 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$", title="text")]
 Reference = Annotated[
-    str, Field(pattern=r"^([^\x00]+\.py|[\w.]+):[\w.]+$", title="`file.py:name` or `package.module:name`")
+    str,
+    Field(pattern=r"^([^\x00]+\.py|[\w.]+):[\w.]+$", title="`file.py:name` or `package.module:name`"),
+    BeforeValidator(lambda value: reference_to(value) if callable(value) else value),
 ]
 Duration = Annotated[
     str, Field(pattern=r"^(0\.\d*[1-9]|[1-9]\d{0,8}(\.\d+)?) ?[smh]$", title="a duration such as `90s`, `10m` or `2h`")
@@ -67,7 +70,7 @@ def selected_type(value: Any, default: str) -> str:
     stated = keys.get("type", preset_in(keys).get("type", default) if default == "gpt" else default)
     if default == "gpt" and stated in ("gpt", "llama", "auto") and PRETRAINED in keys:
         return PRETRAINED
-    return USER_CODE if re.search(r"[:./]", str(stated)) else str(stated)
+    return USER_CODE if callable(stated) or re.search(r"[:./]", str(stated)) else str(stated)
 
 
 def by_type(default: str) -> Discriminator:

@@ -165,6 +165,9 @@ class Sources(Loading, DataOrigin):
     on_bad_row: Literal["stop", "skip"] = "stop"
     """What a row that cannot be read does, or a binary file among texts. `prepare` lists the skipped ones."""
 
+    def key_of(self, part: int, name: str) -> str:
+        return f"data.mix.{part}.{name}" if self.mix else f"data.{name}"
+
     @property
     def parts(self) -> list[MixPart]:
         return self.mix or [MixPart(**{key: getattr(self, key) for key in DataOrigin.model_fields})]
@@ -197,6 +200,8 @@ class TextData(Continuous):
 
     type: Literal["text"] = "text"
     """Selects this data."""
+    stream: bool = False
+    """[Tokenize as training goes](data.md#streaming), in place of preparing the whole corpus first."""
 
     @property
     def least_vocab_size(self) -> int:
@@ -356,6 +361,9 @@ class UserData(UserCode, Loading):
     """Your own code."""
 
     is_user_code = True
+
+    stream: bool | Auto = "auto"
+    """Whether the dataset is [iterated over](own-code.md#streams), or looked up by index. `auto`: as it allows."""
 
 
 Data = Annotated[

@@ -1,6 +1,6 @@
 """The sections that say how a model learns from its data. With those two and the seed they identify a run."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -162,6 +162,13 @@ class EarlyStoppingConfig(Section):
     """By how much a value must beat the best to count as new."""
 
 
+class Phase(Section):
+    after: Count
+    """The last step before it."""
+    set: Annotated[dict[Text, Any], Field(min_length=1)]
+    """Dotted keys with their new values, which hold until a later phase changes them."""
+
+
 class Train(Section):
     max_steps: Count | None = None
     """Length of the run in optimizer steps. Give this, `epochs` or `max_tokens`."""
@@ -184,10 +191,23 @@ class Train(Section):
     on_non_finite: Literal["stop", "skip"] = "stop"
     """What a NaN or infinite loss or gradient does: end the run, or leave the weights as they are for that step.
     It may change when a run resumes."""
+    on_spike: Literal["ignore", "rollback"] = "ignore"
+    """What a [loss spike](recovery.md#loss-spikes) does. This and the next two may change when a run resumes."""
+    spike_threshold: Positive = 10.0
+    """How far a spike lies above the recent losses, in units of their median change from one step to the next."""
+    spike_lookback: Annotated[int, Field(ge=0, le=100_000)] = 2
+    """How many batches before a spike's own are skipped with it."""
+    phases: Annotated[list[Phase], Field(max_length=10_000)] = Field(default_factory=list)
+    """Settings that [change in mid-run](sweeps.md#population-based-training), as a population's winner has had them."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The decay of an exponential moving average of the weights, which is evaluated and exported in their place."""
     early_stopping: EarlyStoppingConfig | None = None
     """Finish when `eval.monitor` no longer improves. Each new best is saved. `{}` takes the defaults."""
+
+    @property
+    def steps_undone_by_a_spike(self) -> int:
+        """Beyond its own. A checkpoint that far back must be kept."""
+        return self.spike_lookback if self.on_spike == "rollback" else 0
 
 
 class StartFrom(Section):

@@ -4,7 +4,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from raytrain.config.schema.base import USER_CODE, Auto, Count, Duration, Section, Text, UserCode, by_type, tagged
+from raytrain.config.schema.base import (
+    USER_CODE,
+    Auto,
+    Count,
+    Duration,
+    Positive,
+    Section,
+    Text,
+    UserCode,
+    by_type,
+    tagged,
+)
 from raytrain.config.schema.evaluation import mode_by_name
 
 Kind = Literal[
@@ -98,6 +109,21 @@ class MedianStopping(TrialStopping):
     """How many other trials must have come that far."""
 
 
+class Pbt(Section):
+    """[Population-based training](sweeps.md#population-based-training): weak trials go on from strong ones."""
+
+    type: Literal["pbt"] = "pbt"
+    """Selects this scheduler."""
+    perturbation_interval: Count = 100
+    """Optimizer steps between the comparisons."""
+    quantile_fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.25
+    """The share of the trials that is weak, and likewise strong."""
+    resample_probability: Annotated[float, Field(ge=0, le=1)] = 0.25
+    """The chance that a value is drawn anew. Otherwise a number is scaled, and an option gives way to a neighbour."""
+    perturbation_factors: list[Positive] = Field(default=[1.2, 0.8], min_length=2, max_length=2)
+    """A number is scaled by one of these, within its range."""
+
+
 class TuneScheduler(UserCode):
     """Any [scheduler class](sweeps.md#other-searchers-and-schedulers) of Ray Tune, or your own."""
 
@@ -106,6 +132,7 @@ Scheduler = Annotated[
     Annotated[NoScheduler, tagged("none")]
     | Annotated[Asha, tagged("asha")]
     | Annotated[MedianStopping, tagged("median")]
+    | Annotated[Pbt, tagged("pbt")]
     | Annotated[TuneScheduler, tagged(USER_CODE)],
     by_type("none"),
 ]
@@ -127,7 +154,7 @@ class Sweep(Section):
     search: Search = Field(default_factory=RandomSearch)
     """How each trial's values are chosen."""
     scheduler: Scheduler = Field(default_factory=NoScheduler)
-    """Which trials are stopped early."""
+    """Which trials are stopped early, or go on from others."""
 
     @property
     def direction(self) -> Literal["min", "max"] | None:

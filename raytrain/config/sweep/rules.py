@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from raytrain.config.problems import Problem
 from raytrain.config.rules import Conflict
 from raytrain.config.rules.base import Conflicts
+from raytrain.config.rules.learning import may_change_in_mid_run
 from raytrain.config.rules.objectives import is_recorded
 from raytrain.config.schema.base import UserCode
 from raytrain.config.schema.experiment import Experiment
-from raytrain.config.schema.sweep import GridSearch, OptunaSearch, Searching, Sweep, TrialStopping, TuneSearcher
+from raytrain.config.schema.sweep import GridSearch, OptunaSearch, Pbt, Searching, Sweep, TrialStopping, TuneSearcher
 from raytrain.config.sweep.notation import POINTS
 from raytrain.config.sweep.space import Space, agrees
 from raytrain.config.tree import Node, dotted
@@ -89,6 +90,25 @@ def metric_conflicts(sweep: Sweep, space: Space, experiment: Experiment) -> Conf
         message = f"{metric} is measured only after the last step, too late to stop a trial. Set eval.every."
         yield Conflict(("sweep.scheduler",), message)
     steps = None if "train" in swept else experiment.train.max_steps
+    if isinstance(sweep.scheduler, Pbt):
+        yield from _population_conflicts(sweep, sweep.scheduler.perturbation_interval, space, experiment)
     if isinstance(sweep.scheduler, TrialStopping) and sweep.scheduler.grace_period >= (steps or math.inf):
         message = f"a trial has only {counted(steps or 0, 'step')}, so none could be stopped. Lower this."
         yield Conflict(("sweep.scheduler.grace_period", "sweep.scheduler"), message)
+
+
+def _population_conflicts(sweep: Sweep, interval: int, space: Space, experiment: Experiment) -> Conflicts:
+    keys = ("sweep.scheduler.perturbation_interval", "sweep.scheduler")
+    section = "eval" if sweep.metric.startswith("val/") else "logging"
+    if (every := getattr(experiment, section).every) and (every == "epoch" or interval % every):
+        yield Conflict(
+            keys, f"{sweep.metric} must be recorded at each comparison. Make this a multiple of {section}.every."
+        )
+    if interval >= (experiment.train.max_steps or math.inf):
+        yield Conflict(keys, "the trials would end before their first comparison. Lower this.")
+    if sweep.num_samples * space.cell_count < 2:
+        yield Conflict(("sweep.num_samples", "sweep.scheduler"), "a population needs two trials or more. Raise this.")
+    if not any(may_change_in_mid_run(one.key) for one in space.parameters):
+        yield Conflict(("sweep.parameters",), "none can be perturbed in mid-run. Add one such as optimizer.lr.")
+    if experiment.train.phases:
+        yield Conflict(("train.phases",), "a population makes its own. Remove this.")

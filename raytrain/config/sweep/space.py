@@ -1,11 +1,14 @@
 """The values that a sweep's keys may take."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, reduce
 from itertools import product
 from typing import Any
 
+from raytrain.config.keys import key_at
 from raytrain.config.schema.sweep import Kind
 from raytrain.config.tree import KeyPath, undotted
 
@@ -16,7 +19,7 @@ Options may be sections or hold secrets, so searchers and stored runs know them 
 """
 
 _LARGEST_BOUND = 10**15
-_MOST_OPTIONS = 256
+_MOST_OPTIONS, _MOST_CELLS_LISTED = 256, 100_000
 
 
 @dataclass(frozen=True)
@@ -114,15 +117,36 @@ class Space:
 
     @property
     def cell_count(self) -> int:
-        return math.prod(len(grid.values) for grid in self.grids)
+        count = math.prod(len(grid.values) for grid in self.grids)
+        return len(self.cells()) if self._conditions and count <= _MOST_CELLS_LISTED else count
 
     def cells(self) -> list[Point]:
-        """Every combination of the grids. The last grid changes fastest."""
+        """Every combination of the grids that differs in a key which applies. The last grid changes fastest."""
         keys = [grid.key for grid in self.grids]
-        return [dict(zip(keys, places, strict=True)) for places in product(*(grid.extremes() for grid in self.grids))]
+        cells = (dict(zip(keys, places, strict=True)) for places in product(*(grid.extremes() for grid in self.grids)))
+        return [cell for cell in cells if all(self._applies(key, cell) for key, place in cell.items() if place)]
 
-    def values_at(self, point: Point) -> dict[str, Any]:
-        return {one.key: one.value_at(point[one.key]) for one in self.parameters if one.key in point}
+    def values_at(self, point: Point, keys: Collection[str] | None = None) -> dict[str, Any]:
+        """Without the keys that do not apply there."""
+        wanted = (one for one in self.parameters if one.key in (point if keys is None else keys))
+        return {one.key: one.value_at(point[one.key]) for one in wanted if self._applies(one.key, point)}
+
+    def _applies(self, key: str, point: Point) -> bool:
+        return not any(point.get(other) in places for other, places in self._conditions.get(key, ()))
+
+    @cached_property
+    def _conditions(self) -> dict[str, list[tuple[str, set[int]]]]:
+        """For a key: each parameter that shapes its section, with the options under which there is no such key."""
+        shaping = {
+            one.path[:-1] if one.path[-1] == "type" else one.path: one for one in self.parameters if one.has_options
+        }
+        found = defaultdict[str, list[tuple[str, set[int]]]](list)
+        for inner in self.parameters:
+            for section in (inner.path[:depth] for depth in range(1, len(inner.path))):
+                if (outer := shaping.get(section)) and outer is not inner:
+                    places = {at for at in outer.extremes() if _lacks(inner.path, outer.path, outer.values[at])}
+                    found[inner.key] += [(outer.key, places)] * (0 < len(places) < len(outer.values))
+        return {key: conditions for key, conditions in found.items() if conditions}
 
     def point_of(self, values: Mapping[str, Any]) -> Point:
         return {one.key: one.place_of(values[one.key]) for one in self.parameters if one.key in values}
@@ -134,6 +158,14 @@ class Space:
 def agrees(partial: Point, other: Point) -> bool:
     """Whether the two are the same on the keys that both have."""
     return all(other[key] == place for key, place in partial.items() if key in other)
+
+
+def _lacks(path: KeyPath, swept: KeyPath, option: Any) -> bool:
+    """Whether an option switches the key's section off, or gives it a type without that key."""
+    if swept[-1] != "type" and not (isinstance(option, dict) and "type" in option):
+        return option is None or option is False
+    key = key_at(path, reduce(lambda inner, name: {name: inner}, reversed(swept), option))
+    return bool(key and key.field is None)
 
 
 def _is_number(value: Any) -> bool:

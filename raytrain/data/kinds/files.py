@@ -63,15 +63,16 @@ class FileKind(DataKind[Config]):
             validation_only=validation_only,
         )
         tokenizer = tokenizer or self._tokenizer(work)
-        parts = work.parts(partial(self._corpus, work, tokenizer))
+        parts = self._parts(work, tokenizer)
         corpora = corpora_of(parts)
         alphabet = tokenizer.alphabet if isinstance(tokenizer, PlainTokenizer) else None
         are_named = [bool(part.val) for part in parts]
+        streams = [part.stream.fingerprint for part in parts if part.stream]
         entry = work.stored(tokenizer) if tokenizer else None
         return replace(
             NOTHING_PREPARED,
             vocab_size=self._vocab_size(tokenizer, corpora),
-            fingerprint=digest_of(alphabet, [corpus.fingerprint for corpus in corpora], are_named),
+            fingerprint=digest_of(alphabet, [corpus.fingerprint for corpus in corpora], are_named, *streams),
             val_fingerprint=digest_of(
                 alphabet, [Corpus(part.val or part.train).fingerprint for part in parts], are_named
             ),
@@ -109,6 +110,9 @@ class FileKind(DataKind[Config]):
     def spans(self, samples: Iterable[Batch], prepared: DataSummary) -> list[list[Span]]:
         tokenizer = read_tokenizer(Location(prepared.tokenizer)) if prepared.tokenizer else None
         return [list(_token_spans(sample, tokenizer, prepared)) for sample in samples]
+
+    def _parts(self, work: Tokenizing, tokenizer: Tokenizer | None) -> tuple[PreparedPart, ...]:
+        return work.parts(partial(self._corpus, work, tokenizer))
 
     @abstractmethod
     def _corpus(self, work: Tokenizing, tokenizer: Tokenizer | None, one: Input) -> str:

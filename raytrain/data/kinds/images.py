@@ -49,9 +49,11 @@ class ImageKind(DataKind[ImageData]):
         self, means: Means, tokenizer: Tokenizer | None, *, for_encoder_decoder: bool, validation_only: bool = False
     ) -> DataSummary:
         cache = Cache(Location(self.experiment.storage))
-        inputs = Inputs(self.experiment, self.config, cache, validation_only=validation_only)
+        inputs = Inputs(self.experiment, self.config, cache, None, validation_only=validation_only)
         entry = partial(self._entry, cache, means)
-        parts = tuple(PreparedPart(entry(train), val and entry(val), train.part.weight) for train, val in inputs.parts)
+        parts = tuple(
+            PreparedPart(entry(train), entry(val) if val else None, train.part.weight) for train, val in inputs.parts
+        )
         corpora, are_named = corpora_of(parts), [bool(part.val) for part in parts]
         return replace(
             NOTHING_PREPARED,

@@ -92,7 +92,7 @@ class RecordKind(FileKind[Config]):
 
     def _corpus(self, work: Tokenizing, tokenizer: Tokenizer | None, one: Input) -> str:
         assert tokenizer
-        one = replace(one, content=f"{one.content} {self._reading()}")
+        one = replace(one, reading=(*one.reading, self._reading()))
         return work.encoded(one, tokenizer, self._rows, self.encoder(tokenizer.files))
 
     def _split(self, part: PreparedPart, prepared: DataSummary) -> tuple[Samples, Samples]:

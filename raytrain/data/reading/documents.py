@@ -11,6 +11,7 @@ from raytrain.core.text import BinaryFile
 from raytrain.data.reading.conversations import Conversation, conversation_of
 from raytrain.data.reading.fields import document_of
 from raytrain.data.reading.rows import BadRow, format_of, read_rows
+from raytrain.data.reading.spans import part_of
 from raytrain.data.reading.streams import Stream
 from raytrain.storage.location import Location
 
@@ -34,6 +35,10 @@ class Reader:
     origin: DataOrigin
     skips_bad_rows: bool
     on_read: Callable[[int], None] = lambda _bytes: None
+    span: range | None = None
+    """The part of its only file that is read. Lines then count from there."""
+    lines: int = 0
+    """How many that part has."""
     skipped: int = 0
     faults: list[str] = field(default_factory=list)
     """Those of the first rows that were skipped, each with its place."""
@@ -65,14 +70,19 @@ class Reader:
 
     def _whole_file(self, stream: Stream) -> Iterator[Passage]:
         try:
-            yield from _passages(stream.chunks())
+            is_start = not (stream.span and stream.span.start)
+            for text, begins, ends in _passages(stream.chunks()):
+                yield Passage(text, begins and is_start, ends and not stream.is_cut_off)
         except BinaryFile:
             self.pass_over(str(stream), "this is a binary file.", "Leave it out with a pattern such as **/*.txt")
 
     def _streams(self, files: Sequence[Location] = ()) -> Iterator[tuple[Stream, str]]:
         for file in files or self.files:
             stream = Stream(file, self.origin.encoding, self.on_read)
-            yield stream, format_of(stream, self.origin.format)
+            format_ = format_of(stream, self.origin.format)
+            if own := part_of(stream, format_, self.span) if self.span else stream:
+                self.lines = len(own.content.splitlines()) if own.content else 0
+                yield own, format_
 
     def _rows(self, stream: Stream, format_: str, meaning: Callable[[Any, Any], T]) -> Iterator[tuple[str, T]]:
         for where, value in read_rows(stream, format_):

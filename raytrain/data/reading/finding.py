@@ -19,8 +19,16 @@ def training_files(origin: DataOrigin, excluded: Path | None) -> list[Location]:
     return _dataset_files(origin, origin.split) if origin.dataset else _files(origin.path, excluded)
 
 
-def validation_files(origin: DataOrigin, excluded: Path | None) -> list[Location]:
-    return _dataset_files(origin, origin.val_split) if origin.val_split else _files(origin.val_path, excluded)
+def streamed_files(origin: DataOrigin, excluded: Path | None) -> list[Location]:
+    """Those of a dataset stay where they are."""
+    return _dataset_files(origin, origin.split, in_place=True) if origin.dataset else _files(origin.path, excluded)
+
+
+def validation_files(origin: DataOrigin, excluded: Path | None, *, in_place: bool = False) -> list[Location]:
+    """The `datasets` library would download all splits for the one."""
+    if origin.val_split:
+        return _dataset_files(origin, origin.val_split, in_place=in_place)
+    return _files(origin.val_path, excluded)
 
 
 def size_of(file: Location) -> int:
@@ -93,19 +101,29 @@ def _saved_dataset(folder: Path, split: str) -> list[Path]:
     return []
 
 
-def _dataset_files(origin: DataOrigin, split: str) -> list[Location]:
+def _dataset_files(origin: DataOrigin, split: str, *, in_place: bool = False) -> list[Location]:
     assert origin.dataset
     if saved := _saved_dataset(Path(origin.dataset), split):
         return [Location(str(file)) for file in saved]
     datasets = import_extra("datasets", "data.dataset")
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would call outside even for a folder
     try:
-        loaded = datasets.load_dataset(origin.dataset, origin.subset)
+        loaded = (datasets.load_dataset_builder if in_place else datasets.load_dataset)(origin.dataset, origin.subset)
     except Exception as error:  # it has many kinds, all of them explained
         raise_if_download_failed(error, origin.dataset)
         raise InputError(f"datasets cannot load {origin.dataset}: {first_line(error)}") from None
+    if in_place:
+        _check_split(origin.dataset, split, list(map(str, loaded.config.data_files)))
+        return [_located(uri) for uri in loaded.config.data_files[split]]
     _check_split(origin.dataset, split, list(loaded))
     return [Location(file["filename"]) for file in loaded[split].cache_files]
+
+
+def _located(uri: str) -> Location:
+    """A dataset's files share a root, and so a connection and its listings."""
+    scheme, is_remote, path = uri.partition("://")
+    names = path.split("/")
+    return Location(f"{scheme}://{'/'.join(names[:3])}", tuple(names[3:])) if is_remote else Location(uri)
 
 
 def _check_split(dataset: str, split: str, splits: list[Any]) -> None:

@@ -229,14 +229,26 @@ def _table_rows(stream: Stream, format_: str) -> Iterator[FileRow]:
         try:
             if format_ == "parquet":
                 table = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
-                batches = table.iter_batches(_ROWS_IN_A_BATCH, use_threads=False)
+                groups, before = _row_groups(table.metadata, stream.span)
+                batches = table.iter_batches(_ROWS_IN_A_BATCH, groups, use_threads=False) if groups else []
             else:
-                batches = pyarrow.ipc.open_stream(source)
+                batches, before = pyarrow.ipc.open_stream(source), 0
             name, rows = str(stream), (row for batch in batches for row in _records(batch))
-            for number, row in enumerate(rows, start=1):
+            for number, row in enumerate(rows, start=before + 1):
                 yield FileRow(f"{name}, row {number}", row)
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
             raise InputError(f"{stream} cannot be read as {format_}: {first_line(error)}") from None
+
+
+def _row_groups(metadata: Any, span: range | None) -> tuple[list[int], int]:
+    """Those that begin within the span, and the number of rows before them."""
+    groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+    own = [
+        number
+        for number, group in enumerate(groups)
+        if group.num_rows and (span is None or group.column(0).data_page_offset in span)
+    ]
+    return own, sum(group.num_rows for group in groups[: min(own, default=0)])
 
 
 def _records(batch: Any) -> Iterator[dict[str, Any]]:

@@ -45,6 +45,11 @@ class Stream:
     encoding: str = "auto"
     on_read: Callable[[int], None] = lambda _bytes: None
     """Told of each read, in the file's own bytes."""
+    span: range | None = None
+    """The bytes that it is confined to."""
+    content: bytes | None = None
+    """Those bytes, if they are text."""
+    is_cut_off: bool = False
 
     def __str__(self) -> str:
         return str(self.file)
@@ -62,7 +67,7 @@ class Stream:
     @contextmanager
     def opened(self) -> Iterator[IO[bytes]]:
         try:
-            with self.file.open_reader() as raw:
+            with self.file.open_reader() if self.content is None else io.BytesIO(self.content) as raw:
                 counted: Any = io.BufferedReader(_Counted(raw, self.on_read), 1 << 16)
                 if counted.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
                     raise InputError(f"{self} only points to a file in Git LFS. Fetch that with `git lfs pull`.")

@@ -1,7 +1,8 @@
 """Tokenizing one chunk of a corpus. A chunk's result depends on nothing else, so any process may compute it."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -32,11 +33,26 @@ class Encoded:
     bad_rows: list[tuple[str, str]] = field(default_factory=list)
     refusal: str | None = None
     """Raised in a Ray task, an error would come back wrapped in a traceback."""
+    skipped: int = 0
+    faults: list[str] = field(default_factory=list)
+    bytes_read: int = 0
+    lines: int = 0
+    """Of a span of a file. Only its last result has them."""
+
+    def renumbered(self, file: object, lines_before: int) -> "Encoded":
+        """For a span, whose reader has counted lines from its own start."""
+        place = re.compile(rf"(?<=^{re.escape(str(file))}:)\d+")
+
+        def moved(texts: list[str]) -> list[str]:
+            return [place.sub(lambda line: str(int(line[0]) + lines_before), text) for text in texts]
+
+        refusal = self.refusal and moved([self.refusal])[0]
+        return replace(
+            self, cut=moved(self.cut), dropped=moved(self.dropped), faults=moved(self.faults), refusal=refusal
+        )
 
 
 Encode = Callable[[Any], Encoded]
-Map = Callable[[Encode, Iterable[Any]], Iterable[Encoded]]
-"""Like `map`: lazy, and in order."""
 
 
 def in_chunks(items: Iterable[Passage] | Iterable[tuple[str, Any]]) -> Iterator[list[Any]]:

@@ -32,6 +32,7 @@ class StepMetrics:
         if self._steps == 0:
             self._since = time.perf_counter()
         training.reports |= training.step == 1 or training.is_due(training.plan.experiment.logging.every)
+        training.reports |= any(first == training.step for first, _ in training.loader.batches.skips)
 
     def on_step_end(self, training: TrainState) -> None:
         result, mesh = training.result, training.mesh
@@ -60,6 +61,10 @@ class StepMetrics:
             training.log({"train/loss_scale": training.stepper.loss_scale.value})
         if training.plan.experiment.train.on_non_finite == "skip":
             training.log({"train/skipped_steps": training.stepper.guard.skips.total})
+        if training.stepper.spikes or training.loader.batches.skips:
+            batches = training.loader.batches
+            rollbacks = sum(first <= training.step for first, _ in batches.skips)
+            training.log({"train/rollbacks": rollbacks, "train/skipped_batches": batches.skipped(training.step)})
         self._steps, self._tokens, self._flops = 0, 0, 0.0
 
 

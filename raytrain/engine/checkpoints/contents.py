@@ -53,6 +53,7 @@ def collect(training: TrainState, callbacks: Sequence[Any]) -> tuple[dict[str, C
     state = {
         "step": training.step,
         "samples": training.loader.batches.position(training.step),
+        "cursors": training.loader.batches.cursors(training.step),
         "seed": training.plan.experiment.seed,
         "optimizer": {key: value for numbers, _ in stages for key, value in numbers.items()},
         "optimizer_groups": [group for _, groups in stages for group in groups],
@@ -60,6 +61,7 @@ def collect(training: TrainState, callbacks: Sequence[Any]) -> tuple[dict[str, C
         "loss_scale": training.stepper.loss_scale and asdict(training.stepper.loss_scale),
         "owes_evaluation": training.owes_evaluation,
         "skips": asdict(training.stepper.guard.skips),
+        "recent_losses": list(training.stepper.spikes.losses) if training.stepper.spikes else [],
         "callbacks": {label: callback.state_dict() for label, callback in _with_state(callbacks)},
         **base_record(training.parallel_model, training.plan.experiment),
     }
@@ -106,10 +108,12 @@ def restore_progress(
 ) -> None:
     """All but the weights. Under other settings the new schedule is followed up to the step."""
     training.step = state["step"]
-    training.loader.batches.seek(state["step"], state["samples"])
+    training.loader.batches.seek(state["step"], state["samples"], state.get("cursors", ()))
     if training.stepper.loss_scale and state["loss_scale"]:
         training.stepper.loss_scale = LossScale(**state["loss_scale"])
     training.stepper.guard.skips = Skips(**state["skips"])
+    if training.stepper.spikes and same_settings:
+        training.stepper.spikes.losses.extend(state.get("recent_losses", ()))
     training.stepper.schedule.seek(state["step"], state["schedule"] if same_settings else None)
     training.stepper.updater.repeat_group_changes(
         state["optimizer_groups"], but=() if same_settings else _SET_BY_SCHEDULES

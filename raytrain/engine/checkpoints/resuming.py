@@ -46,7 +46,9 @@ def _weights_to_be_read(plan: Plan, run: RunFolder) -> set[str]:
 def resume(training: TrainState, run: RunFolder, callbacks: Sequence[Any]) -> None:
     """Take the run's last good checkpoint. Before it has had one, take the one that it starts from, if any."""
     # Rank 0 decides, in case the ranks' views of the storage lag.
-    steps = training.mesh.world.gather(run.expected_checkpoints() if training.rank == 0 else [])[0]
+    own = (run.expected_checkpoints(), run.info().get("rollbacks", [])) if training.rank == 0 else ([], [])
+    steps, rollbacks = training.mesh.world.gather(own)[0]
+    training.loader.batches.skips = [(one["step"], one["skipped_batches"]) for one in rollbacks]
     if steps:
         _take_last_good(training, [run.checkpoints.at(step) for step in reversed(steps)], callbacks)
     elif training.plan.start:
@@ -64,7 +66,13 @@ def _take_last_good(training: TrainState, newest_first: list[CheckpointFolder], 
         raise RaytrainError(f"No checkpoint of this run is whole:{faults}\nRestore one, or start over with --fresh.")
 
     restore_weights(training, checkpoint)
-    restore_progress(training, checkpoint.location, checkpoint.state(), callbacks, same_settings=True)
+    restore_progress(
+        training,
+        checkpoint.location,
+        checkpoint.state(),
+        callbacks,
+        same_settings=checkpoint.step != training.plan.phase.start,
+    )
     log.info("restored the checkpoint of step %d", checkpoint.step)
     for other, damage in damaged.items() if training.rank == 0 else ():
         text = f"The checkpoint of step {other.step:,} is damaged ({damage}). Going back to step {checkpoint.step:,}."

@@ -40,7 +40,8 @@ class SaveOrStop:
         is_time = self._every_s is not None and self._saver.idle_for_s() >= self._every_s
         votes = torch.tensor([training.link.wants_stop(), not is_time], dtype=torch.int32)
         for_stop, against_saving = self._voters.sum(votes).tolist()
-        training.stops = for_stop > 0 and training.step < training.max_steps
+        ends_phase = training.step == training.plan.phase.stop
+        training.stops = (for_stop > 0 or ends_phase) and training.step < training.max_steps
         training.saves |= training.stops or not against_saving
         training.reports |= training.saves
 

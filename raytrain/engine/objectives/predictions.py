@@ -56,7 +56,7 @@ class Predictions:
 
     def compute(self) -> dict[str, float]:
         logits, target = self._all()
-        found = {}
+        found: dict[str, float] = {}
         for name, config in self._metrics.items():
             try:
                 value = self._value(config, logits, target)

@@ -11,7 +11,7 @@ from raytrain.engine.objectives.losses import UNNAMED
 from raytrain.engine.objectives.objective import Objective, Scores
 from raytrain.engine.objectives.scoring import Term
 from raytrain.engine.post_training import formulas
-from raytrain.models.embeddings import pooled
+from raytrain.portable.pooling import pooled
 from raytrain.tensors.batch import Batch
 
 

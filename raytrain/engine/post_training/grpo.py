@@ -1,7 +1,7 @@
 """Group relative policy optimization (Shao et al., 2024): generate, reward, and learn from each group's best."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor
@@ -51,10 +51,8 @@ class GroupRelative(LogProbObjective):
         seeds = [[seed_of(self.experiment.seed, *occasion[:2], place) for place in own] for own in places]
         groups: list[list[Completion]] = []
         for start in range(0, len(microbatches), _MICROBATCHES_AT_ONCE):
-            asked, own = (
-                [one for part in parts[start : start + _MICROBATCHES_AT_ONCE] for one in part]
-                for parts in (prompts, seeds)
-            )
+            some = slice(start, start + _MICROBATCHES_AT_ONCE)
+            asked, own = list(chain(*prompts[some])), list(chain(*seeds[some]))
             groups += self._decoder.complete(asked, own, each, config.max_new_tokens, config.temperature)
         notes = [note for batch in microbatches for note in batch.extras["notes"][::each]]
         counted = sum(batch.size for batch in microbatches[: occasion.counted])

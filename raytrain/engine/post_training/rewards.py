@@ -91,7 +91,7 @@ def _checked(values: Any, count: int) -> list[float]:
     if not isinstance(values, list | tuple) or len(values) != count:
         raise UserFunctionError(f"returned {brief(values)}, and not a list of {count} rewards. {_HINT}")
     for value in (value for value in values if value is not None):
-        if not hasattr(value, "__float__") or getattr(value, "ndim", 0) or not math.isfinite(value):
+        if not hasattr(value, "__float__") or getattr(value, "shape", None) or not math.isfinite(value):
             raise UserFunctionError(
                 f"returned {brief(value)} for a completion. It must be a finite number, or None. {_HINT}"
             )

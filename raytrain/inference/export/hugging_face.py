@@ -58,10 +58,14 @@ def _state(model: Any) -> dict[str, Tensor]:
     return state
 
 
-def _as_theirs(transformers: Any, config: BuiltIn) -> Any:
+def transformers_config(transformers: Any, config: BuiltIn) -> Any:
     settings = their_configuration(config) | dict.fromkeys(["bos_token_id", "eos_token_id"])
+    return transformers.AutoConfig.for_model(**settings)
+
+
+def _as_theirs(transformers: Any, config: BuiltIn) -> Any:
     with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
+        return transformers.AutoModelForCausalLM.from_config(transformers_config(transformers, config))
 
 
 def _write_configs(transformers: Any, model: Any, trained: TrainedModel, folder: Path, dtype: torch.dtype) -> None:

@@ -57,7 +57,7 @@ def _curves(sweep: RunFolder, metric: str, trials: Sequence[Trial]) -> Any:
 
 def _scatter(parameter: Parameter, metric: str, trials: Sequence[Trial], points: Mapping[int, Point]) -> Any:
     axes = _axes(parameter.key, f"last {metric}")
-    for trial in trials:
+    for trial in (trial for trial in trials if parameter.key in trial.parameters):
         place = points[trial.number][parameter.key]
         axes.scatter([place], [trial.value], s=36, **_look(trial, trials[0]))
         _number(axes, trial, place, len(trials))

@@ -77,6 +77,21 @@ class SweepState:
         self._amend(run, is_settled=False)
         self.trials[number] = read_trial(run, self.metric)
 
+    def read_again(self, number: int) -> None:
+        run = self.sweep.trial(number)
+        self.trials[number], self.points[number] = read_trial(run, self.metric), run.info()["trial"]["point"]
+
+    def values_of(self, number: int, point: Point) -> dict[str, Any]:
+        """What a trial puts into the experiment. A population's member has moved on from where it was drawn."""
+        own = self.sweep.trial(number).info()["trial"] if number in self.trials else {}
+        if not own.get("phases"):
+            return self._space.values_at(point)
+        phases = [
+            {"after": one["after"], "set": self._space.values_at(own["point"] | one["point"], one["point"])}
+            for one in own["phases"]
+        ]
+        return self._space.values_at(own["point"]) | {"train.phases": [one for one in phases if one["set"]]}
+
     def note_time(self) -> None:
         if time.monotonic() - self._noted_at > _NOTE_TIME_EVERY_S:
             self._noted_at = time.monotonic()

@@ -10,7 +10,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ from raytrain.runs.heartbeat import locked
 from raytrain.runs.record import Line
 from raytrain.runs.trackers.base import LOCAL_WAIT_S, SERVER_WAIT_S, settings_of
 from raytrain.runs.trackers.figures import confusion_figure
+from raytrain.runs.trackers.mlflow_datasets import dataset_inputs
 from raytrain.runs.trackers.mlflow_servers import IMPATIENCE, patiently
 from raytrain.storage.location import Location
 
@@ -135,6 +136,9 @@ class MlflowTracker:
         self._client.update_run(self._id, status="RUNNING")
         self._last_step, self._steps = {point.key: point.step for point in held.data.to_proto().metrics}, {}
         self._describe(held.data.params)
+        if not held.inputs or not held.inputs.dataset_inputs:
+            with suppress(Exception):  # an old server has no inputs, and the params name the data too
+                self._client.log_inputs(self._id, dataset_inputs(self._run))
         try:
             self._attach_file()
         except Exception as error:  # artifacts may lie in a store of their own, and the metrics must not wait for it
@@ -274,6 +278,7 @@ class MlflowTracker:
         tags = {f"version.{library}": version for library, version in info.get("versions", {}).items()}
         tags |= {"raytrain.run": str(self._run), "raytrain.path": redact(str(self._run.location))}
         tags |= {"mlflow.source.git.commit": info["git_commit"]} if info.get("git_commit") else {}
+        tags |= self._lineage(info.get("trial", {}).get("lineage", []))
         # A param can never change, so what a resumed run does differently goes in tags.
         tags |= {f"resumed.{key}": value for key, value in params.items() if held_params.get(key, value) != value}
         self._client.log_batch(
@@ -281,6 +286,16 @@ class MlflowTracker:
             params=[Param(key, value) for key, value in params.items() if key not in held_params],
             tags=[RunTag(key, value) for key, value in tags.items()],
         )
+
+    def _lineage(self, donors: list[dict[str, int]]) -> dict[str, str]:
+        """For a population's member: whose weights it has had."""
+        if not donors or not (sweep := self._run.sweep):
+            return {}
+        return {
+            "raytrain.lineage": _as_text(", ".join(f"trial {one['trial']} up to step {one['step']}" for one in donors)),
+            "raytrain.parent_trial": str(donors[-1]["trial"]),
+            "raytrain.parent_run_id": sweep.trial(donors[-1]["trial"]).info().get("mlflow_run_id") or "",
+        }
 
 
 def _accepted_key(name: str) -> str:

@@ -1,7 +1,8 @@
 """An exported model as a version in MLflow's registry."""
 
 import os
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,10 @@ _SIGNATURES = {
     "seq2seq": (_TOKENS | _MASK | {"decoder_input_ids": ("int64", 2)}, 3),
     "sequence_classification": (_TOKENS | _MASK, 2),
     "token_classification": (_TOKENS | _MASK, 3),
+    "embedding": (_TOKENS | _MASK, 3),
     "image_classification": ({"pixel_values": ("float32", 4)}, 2),
 }
-"""For each task: the type and the axes of each input, and the axes of the logits."""
+"""For a model that is no pyfunc, by task: the type and the axes of each input, and the axes of the logits."""
 
 
 class Registry:
@@ -44,17 +46,23 @@ class Registry:
                 "Export it without --register, and log it with mlflow.pytorch.log_model."
             )
 
-    def register(self, files: Sequence[Path], step: int) -> str:
-        """Upload the files to the run's artifacts, and give the new version's URI."""
+    def register(self, folder: Path, names: Sequence[str], step: int, write_pyfunc: Callable[[Path], bool]) -> str:
+        """Upload those files of the folder to the run's artifacts, and give the new version's URI."""
         try:
             self._tracker.load()
             client, held = self._tracker.connect()  # a server that is down is not waited for
-            with patiently():
+            with tempfile.TemporaryDirectory() as scratch, patiently():
+                pyfunc = Path(scratch, "pyfunc")
+                if not write_pyfunc(pyfunc) and self._task in _SIGNATURES:
+                    pyfunc.mkdir()
+                    (pyfunc / "MLmodel").write_text(_model_metadata(self._task, held.info.run_id))
+                files = {name: folder / name for name in names}
+                files |= {file.relative_to(pyfunc).as_posix(): file for file in pyfunc.rglob("*") if file.is_file()}
                 return self._new_version(client, held.info, files, step)
         except Exception as error:
             raise RaytrainError(f"The export is whole, but MLflow has not registered it: {first_line(error)}") from None
 
-    def _new_version(self, client: Any, held: Any, files: Sequence[Path], step: int) -> str:
+    def _new_version(self, client: Any, held: Any, files: dict[str, Path], step: int) -> str:
         from mlflow.exceptions import MlflowException
 
         try:
@@ -63,10 +71,8 @@ class Registry:
             if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
                 raise
         place = f"models/{self._name}-{len(client.list_artifacts(held.run_id, 'models')) + 1}"
-        for file in files:
-            client.log_artifact(held.run_id, file, place)
-        if self._task in _SIGNATURES:
-            client.log_text(held.run_id, _model_metadata(self._task, held.run_id), f"{place}/MLmodel")
+        for name, file in files.items():
+            client.log_artifact(held.run_id, file, f"{place}/{name}".rpartition("/")[0])
         prefix = "raytrain_" if self._in_catalog else "raytrain."  # its tags' names may hold no dot
         tags = {f"{prefix}run": str(self._run), f"{prefix}step": str(step)}
         version = client.create_model_version(self._name, f"{held.artifact_uri}/{place}", held.run_id, tags)
