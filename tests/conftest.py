@@ -56,6 +56,9 @@ def from_the_hub():
         patterns = [
             "config.json",
             "generation_config.json",
+            "preprocessor_config.json",
+            "modules.json",
+            "1_Pooling/config.json",
             "model.safetensors",
             "*token*.json",
             "vocab.*",

@@ -37,7 +37,7 @@ def from_axolotl(file: Path, source: Path) -> Written:
     lines = (
         re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", line) for line in [f"From Axolotl's {source.name}.", *notes]
     )
-    body = yaml12.dump(settings).replace("${", "$${")  # Axolotl does not interpolate
+    body = yaml12.dump(settings)
     target = _write_new(file, "".join(f"# {line}\n" for line in lines) + body)
     try:
         load(target)

@@ -7,6 +7,7 @@ from typing import Any
 
 from raytrain.config import yaml12
 from raytrain.config.schema.data import NAMED_TEMPLATES
+from raytrain.config.tree import escaped
 from raytrain.core.errors import InputError
 from raytrain.core.text import brief, listed, read_text
 
@@ -261,7 +262,7 @@ class _Conversion:
         section = self._settings
         for parent in parents if value is not None else ():
             section = section.setdefault(parent, {})
-        section |= {} if value is None else {name: value}
+        section |= {} if value is None else {name: escaped(value)}  # Axolotl does not interpolate
 
     def _id_or_path(self, name: str) -> str:
         is_path = name.startswith((".", "/", "~")) or Path(name).exists() or (self._file.parent / name).exists()
