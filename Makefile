@@ -58,6 +58,7 @@ bench: .venv/.installed
 bench-all: bench
 	$(BIN)/python -m benchmarks.dropout
 	$(BIN)/python -m benchmarks.fine_tuning
+	$(BIN)/python -m benchmarks.post_training
 	$(BIN)/python -m benchmarks.first_step
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.large_models

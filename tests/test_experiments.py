@@ -148,3 +148,25 @@ def test_the_large_models_overlays_learn(name, from_the_hub):
         from_the_hub(pretrained)
     losses = train_on_ranks(task).series("val/loss" if pretrained else "train/loss")
     assert losses[-1] < losses[0] - 0.01
+
+
+@pytest.mark.long
+@pytest.mark.hub
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("name", "metric", "gain"),
+    [
+        ("dpo", "val/rewards/accuracies", 0.8),
+        ("grpo", "val/reward", 0.5),
+        ("distill", "val/loss", -3),
+        ("embeddings", "val/accuracy", 0.4),
+        ("text-classifier", "val/f1", 0.8),
+        ("image-classifier", "val/f1", 0.7),
+    ],
+)
+def test_each_task_learns_what_holds_for_unseen_rows(name, metric, gain, from_the_hub):
+    task = raytrain.load(ROOT / "experiments" / f"{name}.yaml", "tracking.mlflow=false", "eval.at_start=true")
+    for model in filter(None, (task.model.pretrained, getattr(task.loss, "teacher", None))):
+        from_the_hub(model)
+    values = train_on_ranks(task).series(metric)
+    assert (values[-1] - values[0]) / gain > 1

@@ -29,7 +29,7 @@ def latest_values(file: Location, *names: str) -> Line:
     for _, block in _blocks_backwards(file):
         for name in (name for name in names if name not in found):
             if (mention := block.rfind(json.dumps(name).encode())) >= 0:
-                lines = _lines_backwards(block[: block.find(b"\n", mention) + 1])
+                lines = _lines_backwards(block[: block.find(b"\n", mention) + 1 or None])
                 found |= next(({name: line[name]} for _, line in lines if name in line), {})
         if len(found) == len(names):
             break

@@ -128,7 +128,8 @@ def test_an_axolotl_file_becomes_an_experiment_that_trains():
             {"data.chat_template": "chatml", "data.val_fraction": 0, "data.seq_len": 512},
         ),
         (
-            "datasets: [{path: a/b}]\nrl: grpo\nmicro_batch_size: 16\ntrl: {reward_funcs: [own.good], num_generations: 4}",
+            "datasets: [{path: a/b}]\nrl: grpo\nmicro_batch_size: 16\n"
+            "trl: {reward_funcs: [own.good], num_generations: 4}",
             {"train.global_batch_size": 4, "loss.num_generations": 4},
         ),
     ],

@@ -117,7 +117,7 @@ def test_it_goes_on_from_any_cursor(name, shuffle, small_spans):
         expected[step], cursors[step] = samples(whole, [step]), json.dumps(whole.cursors(step))
     for step in random.Random(0).sample(range(1, 400), 8):
         (resumed := batches_of(task)).seek(step, 8 * step, json.loads(cursors[step]))
-        assert samples(resumed, range(step + 1, step + 15)) == sum((expected[step + n] for n in range(1, 15)), [])
+        assert samples(resumed, range(step + 1, step + 15)) == [row for n in range(1, 15) for row in expected[step + n]]
 
 
 def test_it_reads_neither_ahead_nor_again(small_spans, monkeypatch):
@@ -245,7 +245,8 @@ def test_a_ray_data_dataset_trains_as_its_rows_do():
     Path("on_ray.py").write_text(
         "import ray\n"
         "def rows():\n"
-        "    return ray.data.range(50).map(lambda r: {'input': [r['id'] / 50] * 6, 'labels': [r['id'] % 2 * 1.0] * 2})\n"
+        "    ids = ray.data.range(50)\n"
+        "    return ids.map(lambda r: {'input': [r['id'] / 50] * 6, 'labels': [r['id'] % 2 * 1.0] * 2})\n"
     )
     task = regression(
         data={"type": "own.py:listed"}, model={"type": "torch.nn:Linear", "args": {"in_features": 6, "out_features": 2}}

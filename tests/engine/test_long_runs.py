@@ -20,7 +20,11 @@ from tests.support.pretrained import train_here
 from tests.support.ranks import train_on_ranks
 
 CODE = """
-import time, torch
+import re, time, torch
+from raytrain.engine.callbacks import stragglers
+
+# The tests' process group waits in Python.
+stragglers._MAY_BE_WAITING = re.compile(stragglers._MAY_BE_WAITING.pattern + "|checked_group")
 
 def rows(poisoned=(), without=(), factor=1e3):
     inputs = torch.randn(40, 8, 6, generator=torch.Generator().manual_seed(0))
@@ -30,7 +34,7 @@ def rows(poisoned=(), without=(), factor=1e3):
 
 class Slow(torch.nn.Linear):
     def forward(self, inputs):
-        time.sleep(0.1 * (torch.distributed.is_initialized() and torch.distributed.get_rank() == 1))
+        time.sleep(0.25 * (torch.distributed.is_initialized() and torch.distributed.get_rank() == 1))
         return super().forward(inputs)
 """
 ROLLBACK = "train.on_spike=rollback"

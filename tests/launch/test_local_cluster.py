@@ -177,3 +177,14 @@ def test_ray_address_attaches_to_a_running_cluster_with_its_token_only():
         assert ray.cluster_resources()["CPU"] == 2
     assert_matches(outcome_of(result), run_reference(experiment()))
     assert not Path(result["path"], ".ray").exists()
+
+
+@pytest.mark.long
+def test_ray_trains_result_shows_the_runs_own_checkpoint():
+    from ray.train import Result
+
+    result = submit(write(), "parallel.data=2")
+    found = Result.from_path(result["path"])
+    assert (found.metrics["step"], found.metrics["train/loss"]) == (5, result["metrics"]["train/loss"])
+    assert Path(found.checkpoint.path) == Path(result["path"], "checkpoints/step-5")
+    assert [file.parent for file in Path().resolve().rglob(".metadata")] == [Path(found.checkpoint.path)]

@@ -8,6 +8,7 @@ import json
 import os
 import secrets
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,10 @@ import pytest
 from raytrain.core.quiet import environment
 from tests.support.command import COMMAND, wait_until
 from tests.support.experiments import experiment, write
+from tests.support.labelled import VIT, classifying, on_images
 from tests.support.namespaces import ADDRESSES, network
+from tests.support.post_training import post_training
+from tests.support.pretrained import train_here
 from tests.support.ranks import train_on_ranks
 from tests.support.services import mlflow_command, s3_environment
 
@@ -31,6 +35,11 @@ MAKE_BUCKET = (
 )
 RAY = ["env", "-u", "GLOO_SOCKET_IFNAME"]  # the workers choose it
 RAY += [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1", "--object-store-memory=100000000"]
+
+
+def start_node(net, folder):
+    net.start("node", "node", *RAY, f"--address={HEAD}:6379", f"--node-ip-address={NODE}")
+    wait_until(lambda: "Ray runtime started" in (folder / "node.log").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -57,8 +66,8 @@ def machines(tmp_path_factory):
         net.start("hub", "mlflow", *mlflow_command(HUB, 5000, database, folder / "artifacts"))
         net.start("head", "head", *RAY, "--head", f"--node-ip-address={HEAD}", f"--dashboard-host={HEAD}")
         wait_until(lambda: "Ray runtime started" in (folder / "head.log").read_text())
-        net.start("node", "node", *RAY, f"--address={HEAD}:6379", f"--node-ip-address={NODE}")
-        wait_until(lambda: "Ray runtime started" in (folder / "node.log").read_text())
+        net.start_node = partial(start_node, net, folder)
+        net.start_node()
         wait_until(lambda: succeeds(sys.executable, "-c", MAKE_BUCKET), pause_s=2)
         yield net
 
@@ -92,6 +101,49 @@ def test_a_job_across_them_matches_the_local_result(machines, axis):
     assert losses_in_mlflow(machines, result) == pytest.approx(local.series("train/loss"), rel=1e-5)
     evaluated = command(machines, "eval", result["path"])["metrics"]
     assert evaluated["val/loss"] == pytest.approx(local.series("val/loss")[-1], rel=1e-5)
+
+
+TASKS = {
+    "dpo": lambda: post_training("dpo", lora={}),
+    "distill": lambda: post_training("distill"),
+    "contrastive": lambda: post_training("contrastive"),
+    "classification": lambda: classifying("single"),
+    "images": lambda: on_images(VIT),
+}
+
+
+def send(machines, task, name, *arguments):
+    file = write(f"{name}.yaml", task.public() | THERE | {"name": name})
+    return command(machines, "submit", file, *arguments, "--address", ADDRESS)
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_each_task_trains_across_them_and_is_registered(machines, name):
+    task = TASKS[name]()
+    result = send(machines, task, name, f"parallel.{'pipeline' if name == 'dpo' else 'data'}=2")
+    assert losses_in_mlflow(machines, result) == pytest.approx(train_here(task).series("train/loss"), rel=1e-5)
+    assert command(machines, "export", name, "out", "--register", name)["registered"]
+
+
+def test_a_corpus_is_streamed_from_the_store(machines):
+    upload = "import boto3; boto3.client('s3').upload_file('corpus.txt', 'bucket', 'corpus.txt')"
+    machines.run(sys.executable, "-c", upload)
+    task = experiment("data.stream=true", "data.tokenizer=byte", **TEXT)
+    result = send(machines, task, "stream", "data.path=s3://bucket/corpus.txt", "parallel.data=2")
+    assert losses_in_mlflow(machines, result) == pytest.approx(train_here(task).series("train/loss"), rel=1e-5)
+
+
+def test_grpo_loses_nothing_with_a_node_that_is_killed(machines):
+    task = post_training("grpo", "train.max_steps=60", "optimizer.lr=0.002", "checkpoint.every=5")
+    send(machines, task, "killed", "callbacks=[{type: 'pause.py:Pause'}]", "scaling.num_workers=[1,2]", "--detach")
+    wait_until(lambda: "step 8/60" in machines.run(*COMMAND, "logs", "killed").stdout, pause_s=4)
+    machines.kill("node")
+    output = machines.run(*COMMAND, "logs", "killed", "-f").stdout
+    machines.start_node()
+    assert "Going on with 1 worker" in output, output
+    result, unbroken = command(machines, "status", "killed"), train_here(task)
+    assert losses_in_mlflow(machines, result) == pytest.approx(unbroken.series("train/loss"), rel=1e-4, abs=1e-6)
+    assert result["metrics"]["val/reward"] == pytest.approx(unbroken.series("val/reward")[-1])
 
 
 def test_a_folder_of_the_senders_is_no_storage(machines):

@@ -3,9 +3,11 @@
 import inspect
 import re
 import time
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import raytrain
 from raytrain.launch import ray_private
@@ -78,3 +80,17 @@ def test_the_jobs_client_makes_its_requests_through_ours():
 
     with pytest.raises(LookupError, match="'POST', '/api/jobs/a/stop'"):
         ray_private.jobs_client(send).stop_job("a")
+
+
+def test_tunes_pbt_ranks_and_perturbs():
+    from ray.tune.schedulers import PopulationBasedTraining
+
+    options = {"quantile_fraction": 0.5, "resample_probability": 0, "perturbation_factors": (2, 2)}
+    pbt = PopulationBasedTraining(metric="score", mode="max", hyperparam_mutations={"lr": lambda: 9.0}, **options)
+    assert ray_private.weak_and_strong(pbt, {1: 0.3, 2: 0.1, 3: 0.4, 4: 0.2}) == ([2, 4], [1, 3])
+    assert ray_private.perturbed(pbt, {"lr": 0.25, "fixed": 1}) == {"lr": 0.5, "fixed": 1}
+
+
+def test_the_supported_versions_are_those_that_pip_installs():
+    wanted = next(one for one in map(Requirement, metadata.requires("raytrain")) if one.name == "ray").specifier
+    assert tuple(wanted.filter(f"2.{minor}" for minor in range(100))) == ray_private.SUPPORTED_VERSIONS

@@ -138,7 +138,7 @@ def test_generations_are_those_of_transformers_and_reach_the_terminal_and_mlflow
 @pytest.mark.parametrize("loss", list(LOSSES))
 def test_plan_preview_eval_export_and_predict(loss):
     task = post_training(loss, lora={})
-    assert raytrain.plan(task, gpu="H100", gpus=2, quiet=True)["fits"] and shown(task)
+    assert raytrain.plan(task, quiet=True)["fits"] and shown(task)
     result = raytrain.submit(task, debug=True, quiet=True)
     measured = raytrain.evaluate(result)["metrics"]
     assert measured == pytest.approx({name: result.metrics[name] for name in measured}, rel=1e-5, abs=1e-6)

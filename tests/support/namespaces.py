@@ -3,10 +3,8 @@
 import os
 import subprocess
 import uuid
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-
-import psutil
 
 from tests.support.services import running
 
@@ -70,12 +68,15 @@ class Network:
     def _name(self, machine):
         return f"{self._prefix}-{machine}"
 
-    def _remove(self, machine):
-        """With what has been started in it and has lost its parent."""
+    def kill(self, machine):
+        """All that has been started in it, also what has lost its parent."""
         listed = subprocess.run(["ip", "netns", "pids", self._name(machine)], capture_output=True, text=True).stdout
         for pid in map(int, listed.split()):
-            if psutil.pid_exists(pid):
+            with suppress(ProcessLookupError):
                 os.kill(pid, 9)
+
+    def _remove(self, machine):
+        self.kill(machine)
         subprocess.run(["ip", "netns", "delete", self._name(machine)], check=True)
 
 

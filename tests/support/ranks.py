@@ -38,7 +38,7 @@ from tests.support import checked_group
 from tests.support.nccl_replay import replay
 
 import_extra("peft", "The tests")  # as raytrain imports it
-TIMEOUT_S, _GRACE_S = int(os.environ.get("RT", 300)), 5
+TIMEOUT_S, _GRACE_S = 300, 5
 # Ranks fork from a process that has imported everything, but has run no threads and has not touched CUDA.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(

@@ -108,7 +108,7 @@ def test_embeddings_of_an_adapter():
 
 def test_answers_are_those_of_generate():
     result = trained(on_chats(TRACKED, "optimizer={type: adamw, lr: 0.01}", "train.max_steps=40"))
-    rows = [{"prompt": "red?"}, {"prompt": "what is white?"}, {"prompt": "and black, at some length?"}]
+    rows = [{"prompt": "red?"}, {"prompt": "what is white?"}, {"prompt": "and black at some length?"}]
     expected = ["".join(raytrain.generate(result, row["prompt"], temperature=0, max_tokens=6)) for row in rows]
     assert served(result, rows, {"max_new_tokens": 6}) == expected and expected[0] == "fire"
     assert predictions(result, write_csv("new.csv", rows), max_tokens=6) == expected

@@ -6,7 +6,7 @@ without them, which gives the *pattern*, and then tried with some.
 
 import math
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice, product, zip_longest
@@ -199,9 +199,10 @@ class _Pattern:
             found = found or faults
         return found
 
-    def _faults_within(self, paths: Iterable[KeyPath], point: Point) -> dict[KeyPath, list[Problem]]:
+    def _faults_within(self, paths: list[KeyPath], point: Point) -> dict[KeyPath, list[Problem]]:
         index, found = PathIndex(paths), dict[KeyPath, list[Problem]]()
-        for fault in self._resolved(self._pruned_spelled, point).faults:
+        tried = {key: place for key, place in point.items() if undotted(key) in paths}
+        for fault in self._resolved(self._pruned_spelled, self.space.applying(point) | tried).faults:
             for path in index.overlapping(undotted(fault.key)):
                 found.setdefault(path, []).append(fault)
         return found
@@ -241,7 +242,7 @@ class _Pattern:
         return bool(self._varying.overlapping(undotted(key)))
 
     def at(self, point: Point) -> Resolution:
-        return self._resolved(self._spelled, point)
+        return self._resolved(self._spelled, self.space.applying(point))
 
     def _resolved(self, spelled: Node, point: Point) -> Resolution:
         return resolve(with_values(spelled, {key: node.spelled() for key, node in self._nodes(point).items()}))

@@ -131,6 +131,9 @@ class Space:
         wanted = (one for one in self.parameters if one.key in (point if keys is None else keys))
         return {one.key: one.value_at(point[one.key]) for one in wanted if self._applies(one.key, point)}
 
+    def applying(self, point: Point) -> Point:
+        return {key: place for key, place in point.items() if self._applies(key, point)}
+
     def _applies(self, key: str, point: Point) -> bool:
         return not any(point.get(other) in places for other, places in self._conditions.get(key, ()))
 

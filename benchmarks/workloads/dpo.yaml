@@ -1,0 +1,7 @@
+# DPO of all weights, with the defaults for all that concerns speed. The benchmark writes the data.
+model: {pretrained: HuggingFaceTB/SmolLM2-135M-Instruct}
+data: {type: preference, path: rows.jsonl, shuffle: false, val_fraction: 0}
+loss: {type: dpo}
+optimizer: {type: adamw, lr: 1e-6}
+train: {max_steps: 4, global_batch_size: 8, max_grad_norm: 1.0}
+logging: {every: 1}
