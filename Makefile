@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST_RAY := 2.59.0
+USES_OF_RAY = tests/launch/test_ray_private.py tests/launch/test_local_cluster.py tests/launch/test_autoscaling.py \
+	tests/remote/test_jobs_api.py tests/remote/test_remote.py tests/sweep/test_population.py tests/data/test_tokenizing.py
 
-.PHONY: demo test test-quick test-long test-combinations test-families test-gpu test-gpu-on-gloo test-machines test-smollm lint docs families picture bench bench-all chaos
+.PHONY: demo test test-quick test-long test-combinations test-families test-gpu test-gpu-on-gloo test-machines test-oldest-ray test-smollm lint docs families picture bench bench-all chaos
 
 demo: .venv/.installed
 	$(BIN)/raytrain submit experiments/quickstart.yaml
@@ -31,6 +34,9 @@ test-gpu-on-gloo: .venv/.installed
 
 test-machines: .venv/.installed
 	$(BIN)/pytest -m machines tests/launch/test_machines.py $(ARGS)
+
+test-oldest-ray: .venv/ray-$(OLDEST_RAY)
+	PYTHONPATH="$(CURDIR)/$<" $(BIN)/pytest -m '' $(USES_OF_RAY) $(ARGS)
 
 test-smollm: .venv/.installed
 	CI=true $(BIN)/pytest -m smollm tests/models/test_pretrained.py $(ARGS)
@@ -68,6 +74,7 @@ bench-all: bench
 	$(BIN)/python -m benchmarks.resuming
 	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.preparing
+	$(BIN)/python -m benchmarks.streaming
 
 chaos: .venv/.installed
 	$(BIN)/python -m benchmarks.chaos
@@ -77,3 +84,6 @@ chaos: .venv/.installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+.venv/ray-%: .venv/.installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ ray==$*

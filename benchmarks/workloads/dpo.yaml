@@ -3,5 +3,5 @@ model: {pretrained: HuggingFaceTB/SmolLM2-135M-Instruct}
 data: {type: preference, path: rows.jsonl, shuffle: false, val_fraction: 0}
 loss: {type: dpo}
 optimizer: {type: adamw, lr: 1e-6}
-train: {max_steps: 4, global_batch_size: 8, max_grad_norm: 1.0}
+train: {max_steps: 3, global_batch_size: 4, max_grad_norm: 1.0}
 logging: {every: 1}

@@ -101,7 +101,8 @@ def _alternatives(schema: dict[str, Any]) -> list[str]:
         case "string":
             return [schema.get("title", "text") if "pattern" in schema else "text"]
         case "array":
-            length = f" of {schema['maxItems']}" if "maxItems" in schema else ""
+            up_to = "up to " * (schema.get("minItems") != schema.get("maxItems"))
+            length = f" of {up_to}{schema['maxItems']}" if "maxItems" in schema else ""
             return [f"a list{length} (each {describe(schema['items'])})"]
     values = schema.get("additionalProperties") or next(iter(schema.get("patternProperties", {}).values()), None)
     return [f"a mapping (each value {describe(values)})" if isinstance(values, dict) and values else "a mapping"]

@@ -10,7 +10,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import raytrain
-from raytrain.launch import ray_private
+from raytrain.launch import connection, ray_private
 from raytrain.launch.connection import local_cluster
 from tests.support.command import wait_until
 
@@ -94,3 +94,14 @@ def test_tunes_pbt_ranks_and_perturbs():
 def test_the_supported_versions_are_those_that_pip_installs():
     wanted = next(one for one in map(Requirement, metadata.requires("raytrain")) if one.name == "ray").specifier
     assert tuple(wanted.filter(f"2.{minor}" for minor in range(100))) == ray_private.SUPPORTED_VERSIONS
+
+
+def test_a_cluster_with_another_ray_is_named_with_both_versions(monkeypatch):
+    from ray._private.utils import check_version_info
+
+    theirs = {"ray_version": "2.40.1", "python_version": "3.11.2"}
+    monkeypatch.setattr(connection, "_check_reachable", lambda _: None)
+    monkeypatch.setattr(connection, "_connect", lambda address: check_version_info(theirs, address))
+    both = r"has Ray 2\.40\.1 on Python 3\.11\.2, and this process Ray 2\.\d+.*pip install ray==2\.40\.1"
+    with pytest.raises(raytrain.RaytrainError, match=both), connection.attached_to("127.0.0.1:1"):
+        pytest.fail("it attached")

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 
+import raytrain
 from raytrain.core.errors import InputError, TransientError
 from raytrain.remote import jobs_api
 from raytrain.remote.following import latest_job
 from raytrain.remote.jobs_api import JobsApi
 from raytrain.remote.sending import NAME, STORAGE
+from tests.support.experiments import experiment
 from tests.support.services import free_port
 
 LOGIN = "Basic bWU6b3RoZXI="  # me:other
@@ -129,3 +131,9 @@ def test_a_dashboard_that_hangs_is_given_up(dashboard, monkeypatch):
     dashboard.is_awake.clear()
     with pytest.raises(TransientError, match="ReadTimeout"):
         JobsApi(dashboard.address).client.get_job_logs("a")
+
+
+def test_a_job_is_not_sent_to_a_ray_that_is_not_supported(dashboard):
+    dashboard.answer = 200, "application/json", '{"ray_version": "2.40.1"}'
+    with pytest.raises(InputError, match=r"has Ray 2\.40\.1, and this machine 2\.\d+.*runs on Ray 2\.59, 2\.60 or 2\.61"):
+        raytrain.submit(experiment("storage=s3://bucket/runs"), address=f"http://{dashboard.address}", quiet=True)
