@@ -47,7 +47,8 @@ def prepare(folder: Path, *overrides: str) -> tuple[float, float, float]:
             with suppress(psutil.Error):
                 resident = [process.memory_info().rss for process in [driver, *driver.children(recursive=True)]]
                 driver_peak, whole_peak = max(driver_peak, resident[0]), max(whole_peak, sum(resident))
-            time.sleep(0.5)
+            with suppress(psutil.TimeoutExpired):  # looking more often would take its share of the cores
+                driver.wait(3)
         if driver.poll() != 0:
             driver.kill()
             sys.exit("raytrain prepare failed")

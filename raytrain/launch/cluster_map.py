@@ -75,7 +75,8 @@ def _view_of(task: Any) -> list[tuple[int, int] | None]:
 
 
 def _apply(function: Callable[[Any], Iterable[Any]], batch: Any, *, has_idle_cpus: bool) -> Iterator[dict[str, Any]]:
-    os.environ["TOKENIZERS_PARALLELISM"] = str(has_idle_cpus).lower()
+    # Even a pool of one thread pays: it allocates from a heap of its own, faster than from Python's fragmented one.
+    os.environ.update(TOKENIZERS_PARALLELISM="true", RAYON_NUM_THREADS="0" if has_idle_cpus else "1")
     for place, pickled in zip(batch["place"], batch["task"], strict=True):
         (task, view), number = pickle.loads(pickled), 0
         is_seen = _view_of(task) == view

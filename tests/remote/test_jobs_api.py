@@ -135,5 +135,7 @@ def test_a_dashboard_that_hangs_is_given_up(dashboard, monkeypatch):
 
 def test_a_job_is_not_sent_to_a_ray_that_is_not_supported(dashboard):
     dashboard.answer = 200, "application/json", '{"ray_version": "2.40.1"}'
-    with pytest.raises(InputError, match=r"has Ray 2\.40\.1, and this machine 2\.\d+.*runs on Ray 2\.59, 2\.60 or 2\.61"):
+    with pytest.raises(
+        InputError, match=r"has Ray 2\.40\.1, and this machine 2\.\d+.*runs on Ray 2\.59, 2\.60 or 2\.61"
+    ):
         raytrain.submit(experiment("storage=s3://bucket/runs"), address=f"http://{dashboard.address}", quiet=True)
