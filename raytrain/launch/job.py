@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
+from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
 from ray.train.torch import TorchTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -25,7 +25,7 @@ from raytrain.launch import failures
 from raytrain.launch.env_vars import literal_env_vars
 from raytrain.launch.fitting import fitting
 from raytrain.launch.mailbox import Mailbox, Stall
-from raytrain.launch.ray_private import RESULT_FILE, lean_trainer, reporting_callback
+from raytrain.launch.ray_private import RESULT_FILE, lean_trainer, reporting_callback, with_last_checkpoint
 from raytrain.launch.rendezvous import Rendezvous
 from raytrain.launch.work import Work
 from raytrain.launch.worker import run_rank
@@ -99,9 +99,9 @@ class TrainJob:
             run_config=RunConfig(
                 name=self._name,
                 # Not the run's storage, which Ray would use without the run's credentials and retries. It holds no
-                # checkpoint of Ray's, so only the controller looks into it, and that is on this node.
+                # checkpoint, so only the controller looks into it, and that is on this node. Nor may Ray be given a
+                # `num_to_keep`: it would fail on deleting what is not there.
                 storage_path=folder,
-                checkpoint_config=CheckpointConfig(num_to_keep=1),
                 failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
                 callbacks=[reporting_callback(mailbox)],
                 worker_runtime_env={"env_vars": literal_env_vars(variables)},
@@ -117,9 +117,10 @@ class TrainJob:
 
     def _keep_rays_result(self, folder: Path) -> None:
         """With Ray Train's note of the last report, `ray.train.Result.from_path` reads the run's folder."""
-        with suppress(OSError):
-            if (note := folder / RESULT_FILE).exists() and self._run.checkpoints.steps():
-                (self._run.location / RESULT_FILE).write(note.read_bytes())
+        with suppress(OSError, ValueError):  # Ray may have been killed as it wrote
+            kept = {f"checkpoints/step-{step}" for step in self._run.checkpoints.steps()}
+            if note := with_last_checkpoint((folder / RESULT_FILE).read_bytes(), among=kept):
+                (self._run.location / RESULT_FILE).write(note)
 
     def _remove_shared(self) -> None:
         with suppress(OSError):

@@ -5,7 +5,7 @@ its environment as it is imported.
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -139,6 +139,15 @@ def lean_trainer(*, has_dashboard: bool) -> Any:
             return super()._initialize_and_run_controller(**parts)
 
     return LeanTrainer
+
+
+def with_last_checkpoint(result_file: bytes, among: Container[str]) -> bytes | None:
+    """The file without the earlier ones, since Ray refuses one that names a checkpoint which has since been removed."""
+    state = json.loads(result_file)
+    if not (last := state["latest_checkpoint_result"]) or last["checkpoint_dir_name"] not in among:
+        return None
+    lists = {name: state[name][-1:] for name in ("checkpoint_results", "checkpoint_report_indices")}
+    return json.dumps(state | lists).encode()
 
 
 def reread_authentication() -> None:

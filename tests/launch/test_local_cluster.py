@@ -179,11 +179,15 @@ def test_ray_address_attaches_to_a_running_cluster_with_its_token_only():
     assert not Path(result["path"], ".ray").exists()
 
 
-@pytest.mark.long
 def test_ray_trains_result_shows_the_runs_own_checkpoint():
+    """The pause has an earlier one reported too, which is then removed."""
     from ray.train import Result
 
-    result = submit(write(), "parallel.data=2")
+    Path("pause.py").write_text(
+        "import time\nclass Pause:\n    def on_step_start(self, training):\n        time.sleep(1.5)\n"
+    )
+    file = write(callbacks=[{"type": "pause.py:Pause"}], checkpoint={"every": 1, "keep": 1})
+    result = submit(file, "parallel.data=2", "eval.every=null")
     found = Result.from_path(result["path"])
     assert (found.metrics["step"], found.metrics["train/loss"]) == (5, result["metrics"]["train/loss"])
     assert Path(found.checkpoint.path) == Path(result["path"], "checkpoints/step-5")

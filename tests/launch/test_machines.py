@@ -142,6 +142,7 @@ def test_grpo_loses_nothing_with_a_node_that_is_killed(machines):
     machines.start_node()
     assert "Going on with 1 worker" in output, output
     result, unbroken = command(machines, "status", "killed"), train_here(task)
+    assert (result["status"], result["restarts"]) == ("finished", 1), output
     assert losses_in_mlflow(machines, result) == pytest.approx(unbroken.series("train/loss"), rel=1e-4, abs=1e-6)
     assert result["metrics"]["val/reward"] == pytest.approx(unbroken.series("val/reward")[-1])
 
