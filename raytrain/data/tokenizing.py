@@ -18,7 +18,7 @@ from raytrain.config.schema.experiment import Experiment
 from raytrain.config.schema.model import FromHub, HuggingFace
 from raytrain.core.errors import InputError
 from raytrain.core.hub import Repository
-from raytrain.data.cache import Cache, local_folder
+from raytrain.data.cache import Cache, local_folder, name_of
 from raytrain.data.corpus import Corpus, CorpusWriter, Counts, cached_corpus, joined_corpus
 from raytrain.data.inputs import Input, Inputs
 from raytrain.data.reading.documents import Reader
@@ -126,8 +126,11 @@ class Tokenizing:
                 cached_corpus(self._cache, key, token_type(tokenizer), partial(_fill, piece, own, on_read))
                 deque(own, 0)  # another process may have made it meanwhile
         entry = joined_corpus(self._cache, [(self._cache.location / "tokens" / key).uri for key in digests])
-        _check_has_tokens(Corpus(entry).counts, one.files, self._config.seq_len)
-        return entry
+        if (counts := Corpus(entry).counts).tokens:
+            return entry
+        for key in {*lacking, *([name_of(entry)] if pieces[1:] else [])}:
+            (self._cache.location / "tokens" / key).remove()
+        raise InputError(_why_no_tokens(counts, one.files, self._config.seq_len))
 
     def _digest_of(self, piece: Input, encoder: str) -> str:
         """An entry is found by its content, so the rows that it names may be those of a file since renamed."""
@@ -213,19 +216,17 @@ def _fill(piece: Input, tasks: Iterable[Iterable[Encoded]], on_read: Any, writer
             lines += encoded.lines
 
 
-def _check_has_tokens(counts: Counts, files: Sequence[Location], seq_len: int) -> None:
-    if counts.tokens:
-        return
+def _why_no_tokens(counts: Counts, files: Sequence[Location], seq_len: int) -> str:
     if counts.dropped:
-        raise InputError(
+        return (
             f"no answer begins within data.seq_len ({seq_len}), so nothing would be learned. "
             f"Raise it, or shorten the rows. The first is {counts.dropped_rows[0]}."
         )
     if counts.unlearned:
-        raise InputError("every row is marked as not to be learned, so nothing would be. Check their weights.")
+        return "every row is marked as not to be learned, so nothing would be. Check their weights."
     if counts.skipped:
-        raise InputError(f"every row is bad. The first is {counts.faults[0]}")
-    raise InputError(f"{files[0] if len(files) == 1 else 'every file'} is empty. Name files that hold text.")
+        return f"every row is bad. The first is {counts.faults[0]}"
+    return f"{files[0] if len(files) == 1 else 'every file'} is empty. Name files that hold text."
 
 
 def _char_tokenizer(texts: Iterator[str], known: str) -> TokenizerFiles:

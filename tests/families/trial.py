@@ -146,6 +146,9 @@ def _export(model, expected):
 
 
 class _UnrecordedRun(RunFolder):
+    def info(self):
+        return {}
+
     def expected_checkpoints(self):
         return []
 

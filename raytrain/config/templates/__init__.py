@@ -14,10 +14,6 @@ _PREFERENCE_LOSSES = ("dpo", "ipo", "simpo", "orpo", "kto", "reward")
 NAMES = ("text", "stream", "chat", *_PREFERENCE_LOSSES, "distill", "contrastive", "grpo", "classification", "images")
 _BY_DATA_TYPE = {"preference": "dpo", "pairs": "contrastive", "embeddings": "contrastive", "prompts": "grpo"}
 _SUMS = [(f"What is {one} plus {other}?", one + other) for one, other in product(range(2, 8), range(10, 16))]
-_REWARDS = '''def has_answer(completions, answer, **other_columns):
-    """Each argument is a list, with an item for each completion. None leaves a completion out."""
-    return [float(right in completion[-1]["content"]) for completion, right in zip(completions, answer)]
-'''
 
 
 def template(name: str) -> tuple[str, dict[str, bytes]]:
@@ -45,7 +41,8 @@ def _examples(kind: str) -> dict[str, bytes]:
     }
     if kind in rows:
         lines = "".join(json.dumps(rows[kind](*one)) + "\n" for one in _SUMS)
-        return {"examples.jsonl": lines.encode()} | ({"rewards.py": _REWARDS.encode()} if kind == "grpo" else {})
+        code = {"rewards.py": (files(__name__) / "rewards.py").read_bytes()} if kind == "grpo" else {}
+        return {"examples.jsonl": lines.encode()} | code
     if kind == "classification":
         pairs = (f"{asked},question\n{asked[8:-1]} makes {total}.,statement\n" for asked, total in _SUMS)
         return {"examples.csv": f"text,label\n{''.join(pairs)}".encode()}
