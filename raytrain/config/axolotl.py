@@ -80,6 +80,7 @@ class _Conversion:
             self._set(ours, self._take(theirs))
         if isinstance(storage := self._settings.get("storage"), str):
             self._set("storage", self._relative(Path(storage)))
+            self.notes.append("output_dir became storage. Give that folder to other commands, as --storage.")
         ignored = {*_NO_BEARING.split(), "use_mlflow"}
         others = (key for key, value in self._left.items() if value not in (False, [], {}) and key not in ignored)
         self.notes += [f"{key}: {brief(self._left[key])[:80]} has no counterpart." for key in others]

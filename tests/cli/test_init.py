@@ -101,7 +101,7 @@ def test_an_axolotl_file_becomes_an_experiment_that_trains():
         0.03,
     )
     assert all(key in notes for key in ("neftune_noise_alpha", "adamw_bnb_8bit", "special_tokens", "evals_per_epoch"))
-    assert "To fix" not in notes and "load_in_8bit" not in notes
+    assert "--storage" in notes and "To fix" not in notes and "load_in_8bit" not in notes
     result = raytrain.submit(raytrain.load("here/tune.yaml", "tracking.mlflow=false"), debug=True, quiet=True)
     assert (result.step, result.path) == (3, str(Path("outputs/lora/tune/1").absolute()))
     with pytest.raises(raytrain.ExperimentError, match=r"^[^\n]*raytrain init --from axolotl\.yaml$"):
