@@ -2,6 +2,7 @@
 
 import json
 import math
+import runpy
 from pathlib import Path
 
 import pytest
@@ -165,7 +166,11 @@ def test_the_large_models_overlays_learn(name, from_the_hub):
     ],
 )
 def test_each_task_learns_what_holds_for_unseen_rows(name, metric, gain, from_the_hub):
-    task = raytrain.load(ROOT / "experiments" / f"{name}.yaml", "tracking.mlflow=false", "eval.at_start=true")
+    overrides = ["tracking.mlflow=false", "eval.at_start=true"]
+    if name == "image-classifier":
+        runpy.run_path(ROOT / "experiments/digits.py")["write_images"](Path("digits"))
+        overrides.append("data.path=digits")
+    task = raytrain.load(ROOT / "experiments" / f"{name}.yaml", *overrides)
     for model in filter(None, (task.model.pretrained, getattr(task.loss, "teacher", None))):
         from_the_hub(model)
     values = train_on_ranks(task).series(metric)
