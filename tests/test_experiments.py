@@ -16,7 +16,7 @@ from raytrain.planner.planning import make_plan
 from raytrain.planner.resources import Resources
 from raytrain.tensors.devices import Hardware
 from tests.support.experiments import ROOT
-from tests.support.ranks import train_on_ranks, verify_on_ranks
+from tests.support.ranks import outcome_of, train_on_ranks, verify_on_ranks
 
 CLUSTER = Resources([{"CPU": 96, "GPU": 8}] * 8, private=False, hardware=lambda _: Hardware("a GPU", True, True))
 
@@ -171,7 +171,7 @@ def test_each_task_learns_what_holds_for_unseen_rows(name, metric, gain, from_th
         runpy.run_path(ROOT / "experiments/digits.py")["write_images"](Path("digits"))
         overrides.append("data.path=digits")
     task = raytrain.load(ROOT / "experiments" / f"{name}.yaml", *overrides)
-    for model in filter(None, (task.model.pretrained, getattr(task.loss, "teacher", None))):
+    for model in filter(None, (getattr(task.model, "pretrained", None), getattr(task.loss, "teacher", None))):
         from_the_hub(model)
-    values = train_on_ranks(task).series(metric)
+    values = outcome_of(raytrain.submit(task, debug=True, quiet=True)).series(metric)
     assert (values[-1] - values[0]) / gain > 1
